@@ -1,0 +1,1 @@
+"""Serves the shim. A process of its own, with no Kubernetes in it."""

@@ -1,0 +1,1 @@
+"""Typed Kubernetes objects, quantities, and our own names and configuration. No I/O."""

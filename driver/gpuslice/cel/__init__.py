@@ -1,0 +1,1 @@
+"""Device selectors. No I/O."""

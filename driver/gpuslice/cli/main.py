@@ -1,0 +1,46 @@
+"""Puts the commands together, and turns our errors into a message and an exit status."""
+
+import importlib
+import importlib.util
+import sys
+from typing import Annotated
+
+import typer
+
+from gpuslice import __version__
+from gpuslice.api.errors import BadInput, GpusliceError
+
+app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False)
+simulate = typer.Typer(no_args_is_help=True, help="Replay workloads through gpuslice's own decision code.")
+
+for _group, _names in (
+    (app, ("check", "run", "agent", "selftest", "sandbox", "controller", "plugin")),
+    (simulate, ("simulate_pack", "simulate_share")),
+):
+    for _name in _names:
+        if importlib.util.find_spec(f"gpuslice.cli.{_name}"):
+            _group.add_typer(importlib.import_module(f"gpuslice.cli.{_name}").app)
+app.add_typer(simulate, name="simulate")
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        typer.echo(f"gpuslice {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """Share GPUs between Kubernetes pods, each held to its memory and its share of time."""
+
+
+def main() -> None:
+    try:
+        app()
+    except GpusliceError as error:
+        print(f"gpuslice: {error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, BadInput) else 1)

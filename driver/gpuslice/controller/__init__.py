@@ -1,0 +1,1 @@
+"""Watches the cluster, asks `scheduling` and writes the answer; serves the webhook."""

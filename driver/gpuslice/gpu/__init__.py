@@ -1,0 +1,1 @@
+"""The node's GPUs, as NVML shows them."""

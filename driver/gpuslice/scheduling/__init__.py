@@ -1,0 +1,1 @@
+"""Decides where a pod and its claims go. No I/O."""

@@ -1,0 +1,1 @@
+"""Token policy and memory ledger. No I/O; the clock is passed in."""

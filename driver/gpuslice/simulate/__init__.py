@@ -1,0 +1,1 @@
+"""Replays workloads through the product's own decision code."""
