@@ -1,0 +1,7 @@
+apiVersion: v2
+name: gpuslice
+description: A DRA driver that lets pods share GPUs, each held to its memory and its share of time
+type: application
+version: 0.1.0
+appVersion: 0.1.0
+kubeVersion: ">=1.34.0-0"

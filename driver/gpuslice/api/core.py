@@ -1,0 +1,168 @@
+"""Pods, nodes and volumes: the fields that decide where a pod can run."""
+
+from msgspec import field
+
+from gpuslice.api.meta import (
+    Condition,
+    LabelSelector,
+    NodeSelector,
+    NodeSelectorTerm,
+    Object,
+    Struct,
+    Taint,
+    Toleration,
+)
+from gpuslice.api.quantity import Quantity
+
+
+class Resources(Struct, frozen=True, kw_only=True):
+    requests: dict[str, Quantity] = field(default_factory=dict)
+
+
+class Port(Struct, frozen=True, kw_only=True):
+    host_port: int = 0
+    host_ip: str = field(default="", name="hostIP")
+    protocol: str = "TCP"
+
+
+class Container(Struct, frozen=True, kw_only=True):
+    name: str = ""
+    resources: Resources = Resources()
+    ports: tuple[Port, ...] = ()
+    restart_policy: str = ""
+
+
+class PreferredNodeTerm(Struct, frozen=True, kw_only=True):
+    weight: int
+    preference: NodeSelectorTerm
+
+
+class NodeAffinity(Struct, frozen=True, kw_only=True):
+    required: NodeSelector | None = field(default=None, name="requiredDuringSchedulingIgnoredDuringExecution")
+    preferred: tuple[PreferredNodeTerm, ...] = field(
+        default=(), name="preferredDuringSchedulingIgnoredDuringExecution"
+    )
+
+
+class PodAffinityTerm(Struct, frozen=True, kw_only=True):
+    topology_key: str
+    label_selector: LabelSelector | None = None
+    namespaces: tuple[str, ...] = ()
+    namespace_selector: LabelSelector | None = None
+
+
+class PodAffinity(Struct, frozen=True, kw_only=True):
+    required: tuple[PodAffinityTerm, ...] = field(
+        default=(), name="requiredDuringSchedulingIgnoredDuringExecution"
+    )
+
+
+class Affinity(Struct, frozen=True, kw_only=True):
+    node_affinity: NodeAffinity = NodeAffinity()
+    pod_affinity: PodAffinity = PodAffinity()
+    pod_anti_affinity: PodAffinity = PodAffinity()
+
+
+class SpreadConstraint(Struct, frozen=True, kw_only=True):
+    max_skew: int
+    topology_key: str
+    when_unsatisfiable: str
+    label_selector: LabelSelector | None = None
+    min_domains: int = 1
+    node_affinity_policy: str = "Honor"
+    node_taints_policy: str = "Ignore"
+    match_label_keys: tuple[str, ...] = ()
+
+
+class VolumeClaimReference(Struct, frozen=True, kw_only=True):
+    claim_name: str
+
+
+class Volume(Struct, frozen=True, kw_only=True):
+    name: str
+    persistent_volume_claim: VolumeClaimReference | None = None
+    ephemeral: Struct | None = None
+
+
+class Gate(Struct, frozen=True, kw_only=True):
+    name: str
+
+
+class PodClaim(Struct, frozen=True, kw_only=True):
+    """An entry of `spec.resourceClaims`, or of `status.resourceClaimStatuses`."""
+
+    name: str
+    resource_claim_name: str = ""
+    resource_claim_template_name: str = ""
+
+
+class PodSpec(Struct, frozen=True, kw_only=True):
+    node_name: str = ""
+    scheduler_name: str = "default-scheduler"
+    priority: int = 0
+    containers: tuple[Container, ...] = ()
+    init_containers: tuple[Container, ...] = ()
+    resources: Resources = Resources()
+    overhead: dict[str, Quantity] = field(default_factory=dict)
+    node_selector: dict[str, str] = field(default_factory=dict)
+    affinity: Affinity = Affinity()
+    tolerations: tuple[Toleration, ...] = ()
+    topology_spread_constraints: tuple[SpreadConstraint, ...] = ()
+    volumes: tuple[Volume, ...] = ()
+    scheduling_gates: tuple[Gate, ...] = ()
+    resource_claims: tuple[PodClaim, ...] = ()
+
+
+class PodStatus(Struct, frozen=True, kw_only=True):
+    phase: str = "Pending"
+    conditions: tuple[Condition, ...] = ()
+    nominated_node_name: str = ""
+    resource_claim_statuses: tuple[PodClaim, ...] = ()
+
+
+class Pod(Object, frozen=True, kw_only=True):
+    spec: PodSpec = PodSpec()
+    status: PodStatus = PodStatus()
+
+    @property
+    def finished(self) -> bool:
+        return self.status.phase in ("Succeeded", "Failed")
+
+
+class NodeSpec(Struct, frozen=True, kw_only=True):
+    unschedulable: bool = False
+    taints: tuple[Taint, ...] = ()
+
+
+class NodeStatus(Struct, frozen=True, kw_only=True):
+    allocatable: dict[str, Quantity] = field(default_factory=dict)
+
+
+class Node(Object, frozen=True, kw_only=True):
+    spec: NodeSpec = NodeSpec()
+    status: NodeStatus = NodeStatus()
+
+
+class Namespace(Object, frozen=True, kw_only=True):
+    pass
+
+
+class VolumeClaimSpec(Struct, frozen=True, kw_only=True):
+    volume_name: str = ""
+    storage_class_name: str | None = None
+
+
+class PersistentVolumeClaim(Object, frozen=True, kw_only=True):
+    spec: VolumeClaimSpec = VolumeClaimSpec()
+
+
+class VolumeNodeAffinity(Struct, frozen=True, kw_only=True):
+    required: NodeSelector | None = None
+
+
+class VolumeSpec(Struct, frozen=True, kw_only=True):
+    node_affinity: VolumeNodeAffinity = VolumeNodeAffinity()
+
+
+class PersistentVolume(Object, frozen=True, kw_only=True):
+    spec: VolumeSpec = VolumeSpec()

@@ -1,0 +1,51 @@
+"""From JSON to typed objects, noting the fields of a DRA spec that we do not know."""
+
+from collections.abc import Iterator
+from functools import cache
+from typing import Any, TypeVar, cast
+
+import msgspec
+
+from gpuslice.api.meta import Metadata, Object, Struct
+from gpuslice.api.resource import Audited
+
+T = TypeVar("T", bound=Object)
+
+
+def decode(data: bytes | msgspec.Raw, kind: type[T]) -> T:
+    """Raises `msgspec.ValidationError`, whose message gives the path of a field of the wrong type."""
+    if issubclass(kind, Audited):
+        return convert(msgspec.json.decode(data), kind)
+    return msgspec.json.decode(data, type=kind)
+
+
+def convert(plain: dict[str, Any], kind: type[T]) -> T:
+    """As `decode`, from JSON or YAML that is already parsed."""
+    typed = msgspec.convert(plain, kind)
+    if isinstance(typed, Audited):
+        unknown = tuple(_unknown_fields(plain.get("spec"), cast(Any, typed).spec, "spec"))
+        if unknown != typed.unknown_fields:
+            return msgspec.structs.replace(typed, unknown_fields=unknown)
+    return typed
+
+
+def _unknown_fields(plain: Any, typed: object, path: str) -> Iterator[str]:
+    if isinstance(plain, dict) and isinstance(typed, Struct) and not isinstance(typed, Metadata):
+        names = _field_names(type(typed))
+        for key, value in plain.items():
+            if key not in names:
+                yield f"{path}.{key}"
+            elif isinstance(value, dict | list):
+                yield from _unknown_fields(value, getattr(typed, names[key]), f"{path}.{key}")
+    elif isinstance(plain, list) and isinstance(typed, tuple):
+        for index, (value, item) in enumerate(zip(plain, typed, strict=True)):
+            yield from _unknown_fields(value, item, f"{path}[{index}]")
+    elif isinstance(plain, dict) and isinstance(typed, dict) and plain is not typed:
+        for key, item in typed.items():
+            if isinstance(item, Struct):
+                yield from _unknown_fields(plain[key], item, f"{path}.{key}")
+
+
+@cache
+def _field_names(kind: type[Struct]) -> dict[str, str]:
+    return {field.encode_name: field.name for field in msgspec.structs.fields(kind)}

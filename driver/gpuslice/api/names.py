@@ -1,0 +1,19 @@
+"""The names that users write in manifests. All of them are public, and none may change."""
+
+DRIVER = "gpuslice.dev"
+CONFIG_API_VERSION = f"{DRIVER}/v1alpha1"
+
+# Capacities of a GPU.
+MEMORY = "memory"
+COMPUTE = "compute"
+
+# On a pod: held until the controller has allocated its claims.
+GATE = f"{DRIVER}/allocation"
+# On a DeviceClass, as a label: "true" or "false" says outright whether the controller allocates it.
+MANAGED = f"{DRIVER}/managed"
+# On a DeviceClass, as an annotation: the placement policy for its claims.
+PLACEMENT = f"{DRIVER}/placement"
+
+# Kubernetes' own.
+PCIE_ROOT = "resource.kubernetes.io/pcieRoot"
+CLAIM_FINALIZER = "resource.kubernetes.io/delete-protection"

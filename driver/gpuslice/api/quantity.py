@@ -1,0 +1,59 @@
+"""Kubernetes quantities, as exact numbers."""
+
+import math
+import re
+from fractions import Fraction
+from functools import lru_cache
+
+from gpuslice.api.errors import BadInput
+
+# The API server sends strings; in a user's YAML a quantity may also be a bare number.
+Quantity = str | int | float
+
+MIB = 1 << 20
+GIB = 1 << 30
+
+_BINARY = {"Ei": 1 << 60, "Pi": 1 << 50, "Ti": 1 << 40, "Gi": GIB, "Mi": MIB, "Ki": 1 << 10}
+_DECIMAL = {"n": -9, "u": -6, "m": -3, "": 0, "k": 3, "M": 6, "G": 9, "T": 12, "P": 15, "E": 18}
+_FORM = re.compile(r"([+-]?)([0-9]+\.?[0-9]*|\.[0-9]+)(?:([KMGTPE]i)|[eE]([+-]?[0-9]{1,3})|([numkMGTPE]?))")
+_LONGEST = 128
+_NANO = 10**9
+
+
+@lru_cache(maxsize=4096)
+def parse_quantity(quantity: Quantity) -> Fraction:
+    """The value of `10Gi`, `500m` or `1e3`, rounded away from zero to a billionth as Kubernetes does."""
+    text = str(quantity)
+    form = _FORM.fullmatch(text) if len(text) <= _LONGEST else None
+    if form is None:
+        raise BadInput(
+            f"{text[:_LONGEST]!r} is not a quantity: write a number with an optional suffix, "
+            "such as 25, 512Mi or 10Gi"
+        )
+    sign, number, binary, exponent, decimal = form.groups()
+    scale = _BINARY[binary] if binary else Fraction(10) ** (int(exponent) if exponent else _DECIMAL[decimal])
+    value = Fraction(math.ceil(Fraction(number) * scale * _NANO), _NANO)
+    return -value if sign == "-" else value
+
+
+def whole(quantity: Quantity) -> int:
+    """Rounded up to whole units: bytes, percent, a count."""
+    return math.ceil(parse_quantity(quantity))
+
+
+def milli(quantity: Quantity) -> int:
+    """Rounded up to thousandths, in which CPU is counted."""
+    return math.ceil(parse_quantity(quantity) * 1000)
+
+
+def format_quantity(value: Fraction | int) -> str:
+    """An exact spelling that Kubernetes reads back as `value`, with a binary suffix where one divides it."""
+    for suffix, scale in (("", 1), ("m", 1000), ("u", 10**6)):
+        if (value * scale).denominator == 1:
+            number = int(value * scale)
+            if number and not suffix:
+                for binary, size in _BINARY.items():
+                    if number % size == 0:
+                        return f"{number // size}{binary}"
+            return f"{number}{suffix}"
+    return f"{math.ceil(value * _NANO)}n"
