@@ -1,0 +1,133 @@
+"""Finds the node's GPUs, and the MIG instances that already exist on them."""
+
+import logging
+import re
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import pynvml
+
+from gpuslice.api.quantity import MIB
+from gpuslice.gpu import nvml, topology
+
+log = logging.getLogger(__name__)
+
+# By NVML's number. Spelled out, since an older `pynvml` lacks the newer constants.
+_ARCHITECTURES = {
+    2: "Kepler",
+    3: "Maxwell",
+    4: "Pascal",
+    5: "Volta",
+    6: "Turing",
+    7: "Ampere",
+    8: "Ada Lovelace",
+    9: "Hopper",
+    10: "Blackwell",
+    13: "Rubin",
+}
+
+
+class MigInstance(msgspec.Struct, frozen=True, kw_only=True):
+    uuid: str
+    index: int  # NVML's, within the GPU
+    gpu_instance: int
+    compute_instance: int
+    profile: str  # such as 1g.10gb
+    memory: int
+
+
+class Gpu(msgspec.Struct, frozen=True, kw_only=True):
+    """One card. Only its UUID is sure to be the same after a reboot."""
+
+    index: int
+    uuid: str
+    product_name: str
+    architecture: str
+    # These three are strict semantic versions: 8.0.0, 580.65.6, 13.0.0.
+    compute_capability: str
+    driver_version: str
+    cuda_version: str
+    # Bytes that programs can use, in whole MiB: what the driver reserves is left out.
+    memory: int
+    numa_node: int | None = None
+    pcie_root: str | None = None
+    # The lowest index among the GPUs that NVLink joins it to; None if it joins none.
+    nvlink_group: int | None = None
+    # None unless MIG is on, in which case the card can be used only through these.
+    mig_instances: tuple[MigInstance, ...] | None = None
+
+
+def discover(sysfs: Path = Path("/sys")) -> tuple[Gpu, ...]:
+    """Every GPU that answers, by index. One that does not is logged and left out, so the rest still serve.
+
+    It blocks, for seconds on a cold driver. Raises `nvml.NvmlError` if the driver itself is missing.
+    """
+    gpus: dict[str, Gpu] = {}
+    peers: dict[str, set[str]] = {}
+    with nvml.opened():
+        for index in range(pynvml.nvmlDeviceGetCount()):
+            try:
+                handle = pynvml.nvmlDeviceGetHandleByIndex(index)
+                address = topology.pci_address(pynvml.nvmlDeviceGetPciInfo(handle))
+                gpus[address], peers[address] = (
+                    _describe(handle, index, sysfs, address),
+                    topology.nvlink_peers(handle),
+                )
+            except pynvml.NVMLError as error:
+                log.warning("GPU %d is left out, because NVML cannot describe it: %s", index, error)
+    for group in topology.nvlink_groups(peers):
+        lowest = min(gpus[address].index for address in group)
+        for address in group:
+            gpus[address] = msgspec.structs.replace(gpus[address], nvlink_group=lowest)
+    return tuple(gpus.values())
+
+
+def semantic_version(text: str) -> str:
+    """`580.65.06` as `580.65.6`, and `470.86` as `470.86.0`: the API server takes nothing looser."""
+    numbers = [int(number) for number in re.findall(r"[0-9]+", text)]
+    return ".".join(str(number) for number in [*numbers, 0, 0, 0][:3])
+
+
+def _describe(handle: Any, index: int, sysfs: Path, address: str) -> Gpu:
+    major, minor = pynvml.nvmlDeviceGetCudaComputeCapability(handle)
+    cuda = pynvml.nvmlSystemGetCudaDriverVersion()
+    mig_mode = nvml.optional(pynvml.nvmlDeviceGetMigMode, handle)
+    mig_on = mig_mode is not None and mig_mode[0] == pynvml.NVML_DEVICE_MIG_ENABLE
+    return Gpu(
+        index=index,
+        uuid=pynvml.nvmlDeviceGetUUID(handle),
+        product_name=pynvml.nvmlDeviceGetName(handle),
+        architecture=_ARCHITECTURES.get(nvml.optional(pynvml.nvmlDeviceGetArchitecture, handle), "Unknown"),
+        compute_capability=f"{major}.{minor}.0",
+        driver_version=semantic_version(pynvml.nvmlSystemGetDriverVersion()),
+        cuda_version=f"{cuda // 1000}.{cuda % 1000 // 10}.0",
+        memory=_usable_memory(handle),
+        numa_node=topology.numa_node(sysfs, address),
+        pcie_root=topology.pcie_root(sysfs, address),
+        mig_instances=_mig_instances(handle) if mig_on else None,
+    )
+
+
+def _usable_memory(handle: Any) -> int:
+    memory = pynvml.nvmlDeviceGetMemoryInfo(handle, version=pynvml.nvmlMemory_v2)
+    return int(memory.total - memory.reserved) // MIB * MIB
+
+
+def _mig_instances(parent: Any) -> tuple[MigInstance, ...]:
+    instances = []
+    for index in range(pynvml.nvmlDeviceGetMaxMigDeviceCount(parent)):
+        handle = nvml.optional(pynvml.nvmlDeviceGetMigDeviceHandleByIndex, parent, index)
+        if handle is not None:
+            instances.append(
+                MigInstance(
+                    uuid=pynvml.nvmlDeviceGetUUID(handle),
+                    index=index,
+                    gpu_instance=pynvml.nvmlDeviceGetGpuInstanceId(handle),
+                    compute_instance=pynvml.nvmlDeviceGetComputeInstanceId(handle),
+                    # The name is the card's with the profile after it: NVIDIA A100-SXM4-80GB MIG 1g.10gb.
+                    profile=pynvml.nvmlDeviceGetName(handle).rpartition("MIG ")[2],
+                    memory=_usable_memory(handle),
+                )
+            )
+    return tuple(instances)

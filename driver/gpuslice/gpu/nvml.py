@@ -1,0 +1,100 @@
+"""Loads NVML from wherever the driver is installed, and turns its errors into ours."""
+
+import ctypes
+import os
+import platform
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import pynvml
+
+from gpuslice.api.errors import GpusliceError
+
+_LIBRARY = "libnvidia-ml.so.1"
+_MULTIARCH = f"lib/{platform.machine()}-linux-gnu"
+_DIRECTORIES = ("usr/lib64", f"usr/{_MULTIARCH}", "lib64", _MULTIARCH, "usr/lib")
+_MOST_LINKS = 40
+
+
+class NvmlError(GpusliceError):
+    """The driver is absent, not ready or unwell. Trying again later may help."""
+
+
+def load(driver_root: Path) -> None:
+    """Makes this process use the NVML under `driver_root`. Unless called, the loader's own search decides.
+
+    It works because `pynvml` asks for the library by its SONAME, and gets the one already loaded.
+    """
+    library = find(driver_root)
+    try:
+        ctypes.CDLL(str(library))
+    except OSError as error:
+        raise NvmlError(f"cannot load {library}: {error}") from error
+
+
+def find(driver_root: Path) -> Path:
+    for directory in _DIRECTORIES:
+        library = _resolve(driver_root, f"{directory}/{_LIBRARY}")
+        if library.is_file():
+            return library
+    raise NvmlError(
+        f"there is no {_LIBRARY} under the driver root: install NVIDIA's driver, or set the driver root "
+        "to / for a host install, /run/nvidia/driver for the GPU Operator, /home/kubernetes/bin/nvidia on GKE"
+    )
+
+
+@contextmanager
+def opened() -> Iterator[None]:
+    """Holds NVML open, and raises its errors as `NvmlError`.
+
+    Uses nest, and only the outermost is slow: a caller that polls should hold one throughout.
+    """
+    try:
+        pynvml.nvmlInit()
+    except pynvml.NVMLError as error:
+        raise NvmlError(
+            f"NVML does not start ({error}): check that NVIDIA's driver is loaded, and nvidia-smi works"
+        ) from error
+    try:
+        yield
+    except pynvml.NVMLError as error:
+        raise NvmlError(f"an NVML query failed ({error}): check the GPUs with nvidia-smi") from error
+    finally:
+        pynvml.nvmlShutdown()
+
+
+def optional(query: Callable[..., Any], *arguments: object) -> Any:
+    """The query's answer, or None where this GPU or this driver has no such thing."""
+    try:
+        return query(*arguments)
+    except pynvml.NVMLError as error:
+        if error.value in (
+            pynvml.NVML_ERROR_NOT_SUPPORTED,
+            pynvml.NVML_ERROR_FUNCTION_NOT_FOUND,
+            pynvml.NVML_ERROR_NOT_FOUND,
+            pynvml.NVML_ERROR_INVALID_ARGUMENT,
+        ):
+            return None
+        raise
+
+
+def _resolve(root: Path, path: str) -> Path:
+    """Follows links as if `root` were `/`. Debian reaches the driver through absolute ones."""
+    done: list[str] = []
+    ahead = path.split("/")
+    links = 0
+    while ahead:
+        part = ahead.pop(0)
+        here = root.joinpath(*done, part)
+        if part == "..":
+            done = done[:-1]
+        elif part not in ("", ".") and links < _MOST_LINKS and here.is_symlink():
+            links += 1
+            target = os.fspath(here.readlink())
+            done = [] if target.startswith("/") else done
+            ahead = target.split("/") + ahead
+        elif part not in ("", "."):
+            done.append(part)
+    return root.joinpath(*done)
