@@ -1,0 +1,1 @@
+"""kubelet's gRPC contract. Generated from `proto/` by its Makefile: do not edit."""
