@@ -1,0 +1,264 @@
+"""One small client for every kind. Bodies are plain dicts, which may have our structs inside.
+
+Replies are decoded straight into `api` structs, at a thirtieth of the cost of the official models.
+"""
+
+import asyncio
+import logging
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping
+from contextlib import asynccontextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any, Generic, Literal, NamedTuple, TypeVar
+
+import aiohttp
+import msgspec
+
+from gpuslice import __version__
+from gpuslice.api.decode import decode
+from gpuslice.api.meta import Object
+from gpuslice.kube.credentials import Credentials, load_credentials
+from gpuslice.kube.errors import Unavailable, error_from
+from gpuslice.kube.kinds import PODS, Kind
+
+T = TypeVar("T", bound=Object)
+Body = Mapping[str, Any]
+
+log = logging.getLogger(__name__)
+
+_PAGE = 500
+_ATTEMPTS = 4
+_TOKEN_SECONDS = 20
+_WATCH_SECONDS = 120
+_REQUEST_TIMEOUT = aiohttp.ClientTimeout(total=30, sock_connect=5)
+# The server ends a healthy watch first; this finds a connection that died silently.
+_WATCH_TIMEOUT = aiohttp.ClientTimeout(total=_WATCH_SECONDS + 15, sock_connect=5)
+
+
+class Listing(NamedTuple, Generic[T]):
+    items: list[T]
+    version: str
+
+
+class Change(NamedTuple, Generic[T]):
+    """`type` is ADDED, MODIFIED, DELETED or BOOKMARK. A bookmark has a version and no object."""
+
+    type: str
+    version: str
+    object: T | None
+
+
+class _PageMetadata(msgspec.Struct):
+    version: str = msgspec.field(name="resourceVersion", default="")
+    next: str = msgspec.field(name="continue", default="")
+
+
+class _Page(msgspec.Struct):
+    metadata: _PageMetadata
+    items: list[msgspec.Raw] | None = None
+
+
+class _Notice(msgspec.Struct):
+    type: str
+    object: msgspec.Raw
+
+
+@asynccontextmanager
+async def connect(
+    kubeconfig: Path | str | None = None, context: str | None = None
+) -> AsyncIterator["Client"]:
+    load = partial(load_credentials, kubeconfig, context)
+    credentials = await asyncio.to_thread(load)
+    # Watches hold their connections, so a limit on the pool could starve requests.
+    connector = aiohttp.TCPConnector(limit=0)
+    headers = {"User-Agent": f"gpuslice/{__version__}", "Accept": "application/json"}
+    async with aiohttp.ClientSession(connector=connector, headers=headers) as session:
+        yield Client(session, credentials, load)
+
+
+class Client:
+    """Every failure is an `ApiError`. A 429 is waited out a few times; nothing else is tried again."""
+
+    def __init__(
+        self, session: aiohttp.ClientSession, credentials: Credentials, reload: Callable[[], Credentials]
+    ) -> None:
+        self._session = session
+        self._credentials = credentials
+        self._reload = reload
+        self._authorization: str | None = None
+        self._authorization_expires = 0.0
+
+    async def get(self, kind: Kind[T], name: str, namespace: str = "") -> T:
+        return decode(await self.request("GET", kind.path(namespace, name)), kind.struct)
+
+    async def list(
+        self, kind: Kind[T], namespace: str = "", *, fields: str = "", labels: str = ""
+    ) -> Listing[T]:
+        """All that match, as of now. One that cannot be decoded is logged and left out."""
+        query = {"fieldSelector": fields, "labelSelector": labels, "limit": str(_PAGE)}
+        items = []
+        while True:
+            page = msgspec.json.decode(
+                await self.request("GET", kind.path(namespace), query=query), type=_Page
+            )
+            items += [item for raw in page.items or () if (item := _decode_or_log(raw, kind)) is not None]
+            if not page.metadata.next:
+                return Listing(items, page.metadata.version)
+            query["continue"] = page.metadata.next
+
+    async def create(self, kind: Kind[T], body: Body, namespace: str = "") -> T:
+        return decode(await self.request("POST", kind.path(namespace), _typed(kind, body)), kind.struct)
+
+    async def replace(self, kind: Kind[T], name: str, body: Body, namespace: str = "") -> T:
+        """Only for objects that are wholly ours: whatever `body` lacks is removed."""
+        return decode(await self.request("PUT", kind.path(namespace, name), _typed(kind, body)), kind.struct)
+
+    async def patch(
+        self,
+        kind: Kind[T],
+        name: str,
+        body: Body,
+        namespace: str = "",
+        *,
+        subresource: str = "",
+        style: Literal["merge", "strategic-merge"] = "merge",
+        manager: str = "",
+    ) -> T:
+        """With `metadata.resourceVersion` in `body`, raises `Conflict` if the object has changed since."""
+        reply = await self.request(
+            "PATCH",
+            kind.path(namespace, name, subresource),
+            body,
+            query={"fieldManager": manager},
+            content_type=f"application/{style}-patch+json",
+        )
+        return decode(reply, kind.struct)
+
+    async def delete(
+        self,
+        kind: Kind[T],
+        name: str,
+        namespace: str = "",
+        *,
+        uid: str = "",
+        grace_seconds: int | None = None,
+    ) -> None:
+        options = {"preconditions": {"uid": uid or None}, "gracePeriodSeconds": grace_seconds}
+        await self.request("DELETE", kind.path(namespace, name), options)
+
+    async def evict(self, name: str, namespace: str, *, uid: str) -> None:
+        """Through the Eviction API. Raises `Unavailable` while a PodDisruptionBudget forbids it."""
+        eviction = {
+            "apiVersion": "policy/v1",
+            "kind": "Eviction",
+            "metadata": {"name": name, "namespace": namespace},
+            "deleteOptions": {"preconditions": {"uid": uid}},
+        }
+        await self.request("POST", PODS.path(namespace, name, "eviction"), eviction, attempts=1)
+
+    async def watch(
+        self, kind: Kind[T], since: str, namespace: str = "", *, fields: str = "", labels: str = ""
+    ) -> AsyncGenerator[Change[T], None]:
+        """Changes after version `since`, until the server ends the watch. Raises `Expired` if it is too old."""
+        path = kind.path(namespace)
+        query = {
+            "watch": "true",
+            "resourceVersion": since,
+            "allowWatchBookmarks": "true",
+            "timeoutSeconds": str(_WATCH_SECONDS),
+            "fieldSelector": fields,
+            "labelSelector": labels,
+        }
+        async with self._send(
+            "GET", path, None, query, "application/json", _WATCH_TIMEOUT, _ATTEMPTS
+        ) as response:
+            rest = b""
+            async for chunk in response.content.iter_any():
+                *lines, rest = (rest + chunk).split(b"\n")
+                for line in lines:
+                    notice = msgspec.json.decode(line, type=_Notice)
+                    if notice.type == "ERROR":
+                        raise error_from(f"watch {path}", bytes(notice.object))
+                    item = None if notice.type == "BOOKMARK" else _decode_or_log(notice.object, kind)
+                    version = (item or decode(notice.object, Object)).metadata.resource_version
+                    yield Change("BOOKMARK" if item is None else notice.type, version, item)
+
+    async def request(
+        self,
+        method: str,
+        path: str,
+        body: Body | None = None,
+        *,
+        query: Mapping[str, str] | None = None,
+        content_type: str = "application/json",
+        attempts: int = _ATTEMPTS,
+    ) -> bytes:
+        """The reply's JSON, for the few paths and fields that no `Kind` covers."""
+        data = None if body is None else msgspec.json.encode(body)
+        async with self._send(
+            method, path, data, query or {}, content_type, _REQUEST_TIMEOUT, attempts
+        ) as response:
+            return await response.read()
+
+    @asynccontextmanager
+    async def _send(
+        self,
+        method: str,
+        path: str,
+        data: bytes | None,
+        query: Mapping[str, str],
+        content_type: str,
+        timeout: aiohttp.ClientTimeout,
+        attempts: int,
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        try:
+            for attempt in range(1, attempts + 1):
+                credentials = self._credentials
+                async with self._session.request(
+                    method,
+                    credentials.server + path,
+                    data=data,
+                    params={key: value for key, value in query.items() if value},
+                    headers={"Content-Type": content_type, **await self._identity()},
+                    timeout=timeout,
+                    ssl=credentials.tls,
+                    server_hostname=credentials.server_name,
+                    proxy=credentials.proxy,
+                ) as response:
+                    if response.ok:
+                        yield response
+                        return
+                    error = error_from(f"{method} {path}", await response.read(), response.status)
+                if error.status == 401 and attempt == 1:  # An exec plugin's certificate may have expired.
+                    self._credentials = await asyncio.to_thread(self._reload)
+                    self._authorization_expires = 0.0
+                elif error.status == 429 and attempt < attempts:
+                    wait = response.headers.get("Retry-After", "")
+                    await asyncio.sleep(min(int(wait), 5) if wait.isdigit() else 1)
+                else:
+                    break
+            raise error
+        except (aiohttp.ClientError, TimeoutError) as cause:
+            raise Unavailable(
+                f"no answer from the API server at {self._credentials.server} ({str(cause) or 'timed out'}): "
+                "check that the cluster is up and the kubeconfig is the right one"
+            ) from cause
+
+    async def _identity(self) -> dict[str, str]:
+        now = asyncio.get_running_loop().time()
+        if now >= self._authorization_expires:
+            self._authorization = await asyncio.to_thread(self._credentials.authorization)
+            self._authorization_expires = now + _TOKEN_SECONDS
+        return {"Authorization": self._authorization} if self._authorization else {}
+
+
+def _typed(kind: Kind[Object], body: Body) -> Body:
+    return {"apiVersion": kind.api_version, "kind": kind.name, **body}
+
+
+def _decode_or_log(raw: msgspec.Raw, kind: Kind[T]) -> T | None:
+    try:
+        return decode(raw, kind.struct)
+    except msgspec.ValidationError as error:
+        log.error("ignoring %s %s, which cannot be read: %s", kind.name, decode(raw, Object).key, error)
+        return None

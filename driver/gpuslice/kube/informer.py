@@ -1,0 +1,111 @@
+"""A local copy of some objects, kept current by a list and a watch."""
+
+import asyncio
+import logging
+import random
+from collections.abc import Callable
+from contextlib import aclosing
+from typing import Generic, NoReturn, TypeVar
+
+from gpuslice.api.meta import Object
+from gpuslice.kube.client import Client
+from gpuslice.kube.errors import ApiError, Expired
+from gpuslice.kube.kinds import Kind
+
+T = TypeVar("T", bound=Object)
+
+log = logging.getLogger(__name__)
+
+_FIRST_WAIT, _LONGEST_WAIT = 0.2, 5.0
+
+
+class Informer(Generic[T]):
+    """`objects`, by `namespace/name`, never goes back in time, and outlasts outages and expired watches.
+
+    `on_change(old, new)` is called after each change: `old` is None for a new object, and `new` for one
+    that has gone. An object replaced by another of the same name is a removal and then an addition.
+    """
+
+    def __init__(
+        self,
+        client: Client,
+        kind: Kind[T],
+        on_change: Callable[[T | None, T | None], None] = lambda old, new: None,
+        *,
+        namespace: str = "",
+        fields: str = "",
+        labels: str = "",
+    ) -> None:
+        self.objects: dict[str, T] = {}
+        self.synced = asyncio.Event()
+        self._client = client
+        self._kind = kind
+        self._on_change = on_change
+        self._namespace = namespace
+        self._selectors = {"fields": fields, "labels": labels}
+        self._version = 0  # Every change up to this one has been seen.
+
+    async def run(self) -> NoReturn:
+        wait, must_list = _FIRST_WAIT, True
+        while True:
+            try:
+                if must_list:
+                    await self._list()
+                    must_list = False
+                await self._watch()
+                wait = _FIRST_WAIT
+            except Expired:
+                must_list = True
+            except ApiError as error:
+                log.warning("watching %s: %s", self._kind.plural, error)
+                # A server restored from a backup says that our version lies in its future.
+                must_list |= "Too large resource version" in str(error)
+                wait = min(wait * 2, _LONGEST_WAIT)
+            await asyncio.sleep(wait * random.uniform(0.5, 1))
+
+    def saw(self, item: T) -> None:
+        """Takes in the reply to a write or a get, so that the caller need not wait for the watch."""
+        if _version(item) > self._version:
+            self.update(item.key, item, _version(item))
+
+    def update(self, key: str, new: T | None, version: int) -> None:
+        """Records what `key` was at `version`, unless something later is known."""
+        old = self.objects.get(key)
+        if old is not None and (
+            _version(old) > version or (new is not None and _version(old) == _version(new))
+        ):
+            return
+        if old is not None and (new is None or new.metadata.uid != old.metadata.uid):
+            del self.objects[key]
+            self._on_change(old, None)
+            old = None
+        if new is not None:
+            self.objects[key] = new
+            self._on_change(old, new)
+
+    async def _list(self) -> None:
+        items, version = await self._client.list(self._kind, self._namespace, **self._selectors)
+        # If the server's history was rewound, what we hold is not later than the list but simply wrong.
+        as_of = int(version) if int(version) >= self._version else 1 << 63
+        self._version = int(version)
+        for key in self.objects.keys() - {item.key for item in items}:
+            self.update(key, None, as_of)
+        for count, item in enumerate(items, 1):
+            self.update(item.key, item, as_of)
+            if count % 500 == 0:
+                await asyncio.sleep(0)  # A long list must not hold up the lease or the webhook.
+        self.synced.set()
+
+    async def _watch(self) -> None:
+        changes = self._client.watch(self._kind, str(self._version), self._namespace, **self._selectors)
+        async with aclosing(changes):
+            async for change in changes:
+                self._version = int(change.version)
+                if change.object is not None:
+                    new = None if change.type == "DELETED" else change.object
+                    self.update(change.object.key, new, self._version)
+
+
+def _version(item: Object) -> int:
+    # Versions of one kind are ordered numbers: always so with etcd, and promised from Kubernetes 1.35.
+    return int(item.metadata.resource_version)

@@ -1,0 +1,37 @@
+"""Where each kind of object lives in the API, and the struct it is read into."""
+
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+from urllib.parse import quote
+
+from gpuslice.api import core, resource
+from gpuslice.api.meta import Object
+
+T_co = TypeVar("T_co", bound=Object, covariant=True)
+
+
+@dataclass(frozen=True)
+class Kind(Generic[T_co]):
+    api_version: str
+    name: str
+    plural: str
+    struct: type[T_co]
+
+    def path(self, namespace: str = "", name: str = "", subresource: str = "") -> str:
+        root = "/apis/" if "/" in self.api_version else "/api/"
+        parts = (*(("namespaces", namespace) if namespace else ()), self.plural, name, subresource)
+        return root + self.api_version + "".join(f"/{quote(part, safe='')}" for part in parts if part)
+
+
+_DRA = "resource.k8s.io/v1"
+
+PODS = Kind("v1", "Pod", "pods", core.Pod)
+NODES = Kind("v1", "Node", "nodes", core.Node)
+NAMESPACES = Kind("v1", "Namespace", "namespaces", core.Namespace)
+VOLUMES = Kind("v1", "PersistentVolume", "persistentvolumes", core.PersistentVolume)
+VOLUME_CLAIMS = Kind("v1", "PersistentVolumeClaim", "persistentvolumeclaims", core.PersistentVolumeClaim)
+EVENTS = Kind("v1", "Event", "events", Object)
+CLASSES = Kind(_DRA, "DeviceClass", "deviceclasses", resource.DeviceClass)
+SLICES = Kind(_DRA, "ResourceSlice", "resourceslices", resource.ResourceSlice)
+CLAIMS = Kind(_DRA, "ResourceClaim", "resourceclaims", resource.ResourceClaim)
+TEMPLATES = Kind(_DRA, "ResourceClaimTemplate", "resourceclaimtemplates", resource.ResourceClaimTemplate)
