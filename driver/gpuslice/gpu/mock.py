@@ -1,0 +1,175 @@
+"""Sets up mock GPUs, and points processes at them.
+
+A node's mock GPUs are a directory with one file for each, which stands in for its device node. A process sees
+the GPUs whose files it finds. `mock_spec` has the facts of each model, and `mock_record` says who kept a GPU
+busy.
+"""
+
+import ctypes
+import fcntl
+import os
+import struct
+import uuid
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+from gpuslice.api.errors import GpusliceError
+from gpuslice.gpu.mock_spec import CUDA_VERSION, DRIVER_VERSION, MigInstance, MockGpu, parse
+
+LIBRARY_DIR = Path(__file__).parent.parent / "lib" / "mock"
+LIBRARIES = ("libcuda.so.1", "libnvidia-ml.so.1")
+DEFAULT_STATE = Path("/run/gpuslice-mock")
+STATE_VARIABLE = "GPUSLICE_MOCK_STATE"
+TAG_VARIABLE = "GPUSLICE_MOCK_TAG"  # a process's name in the record; by default, its host name
+SWITCH_COST = 25e-6
+
+# `struct facts` in native/mock/device.h. The rest of the file starts as zeros, and is the libraries' own.
+_FACTS = struct.Struct("=16s16s16s64s16s4Q16i")
+_FORMAT = b"gpuslice-mock-1"
+_FILE_SIZE = 40 << 20
+_NVML_ARCHITECTURES = {"Turing": 6, "Ampere": 7, "Ada": 8, "Hopper": 9}
+
+
+def create(
+    state: Path, spec: str, *, seed: str = "", switch_cost: float = SWITCH_COST
+) -> tuple[MockGpu, ...]:
+    """Makes `state` hold the GPUs of `spec`, each paying `switch_cost` seconds to change context.
+
+    Idempotent, and safe to call from several processes at once: a GPU that is already there keeps its
+    clients and its record. All callers for one node must pass the same `seed`.
+    """
+    gpus = parse(spec, seed)
+    wanted = {
+        _file_name(gpu, instance): _facts(gpu, instance, switch_cost)
+        for gpu in gpus
+        for instance in (None, *gpu.instances)
+    }
+    try:
+        state.mkdir(parents=True, exist_ok=True)
+        with _locked(state):
+            for path in state.iterdir():
+                if path.name not in wanted and path.match("gpu-*") and _head(path).startswith(_FORMAT[:-1]):
+                    path.unlink()
+            for name, facts in wanted.items():
+                if _head(state / name) != facts:
+                    _write_device(state / name, facts)
+            for gpu in gpus:
+                _write_sysfs(sysfs(state), gpu)
+    except OSError as error:
+        raise GpusliceError(
+            f"cannot keep mock GPUs in {state}: {error.strerror}; choose a directory you may write to"
+        ) from error
+    return gpus
+
+
+def environment(state: Path, base: Mapping[str, str] | None = None) -> dict[str, str]:
+    """`base` (by default our own environment), changed so that a child finds the mock as its driver."""
+    variables = dict(os.environ if base is None else base)
+    search_path = filter(None, (str(library("libcuda.so.1").parent), variables.get("LD_LIBRARY_PATH")))
+    return variables | {STATE_VARIABLE: str(state.absolute()), "LD_LIBRARY_PATH": ":".join(search_path)}
+
+
+def activate(state: Path) -> None:
+    """Makes this process's `pynvml` see the GPUs in `state`, from its next `nvmlInit` on."""
+    os.environ[STATE_VARIABLE] = str(state.absolute())
+    # The loader answers a later request for this name with the library that it already has.
+    ctypes.CDLL(str(library("libnvidia-ml.so.1")))
+
+
+def library(name: str) -> Path:
+    path = LIBRARY_DIR / name
+    if not path.exists():
+        raise GpusliceError(f"the mock GPU's {name} is not built; it needs Linux, and `make` in the checkout")
+    return path
+
+
+def device_files(state: Path, device_uuid: str) -> tuple[Path, ...]:
+    """The files that give a container one GPU, or one MIG instance and its card.
+
+    Mount each, writable, under its own name in DEFAULT_STATE, and LIBRARIES where the loader looks.
+    """
+    for path in sorted(state.glob("gpu-*")):
+        head = _head(path)
+        if head.startswith(_FORMAT) and device_uuid[4:] == str(uuid.UUID(bytes=_FACTS.unpack(head)[2])):
+            card = path.with_name(path.name.partition("-mig-")[0])
+            return (path,) if card == path else (card, path)
+    raise GpusliceError(f"{state} holds no mock GPU {device_uuid}; was it made with another spec or seed?")
+
+
+def sysfs(state: Path) -> Path:
+    """Stands in for /sys: `bus/pci/devices/<address>` leads through each card's PCIe root."""
+    return state / "sys"
+
+
+def _file_name(gpu: MockGpu, instance: MigInstance | None) -> str:
+    return f"gpu-{gpu.index}" if instance is None else f"gpu-{gpu.index}-mig-{instance.index}"
+
+
+def _facts(gpu: MockGpu, instance: MigInstance | None, switch_cost: float) -> bytes:
+    profile = gpu.profile
+    # The record is in monotonic time, so a file from before a reboot must not match.
+    boot = uuid.UUID(Path("/proc/sys/kernel/random/boot_id").read_text().strip())
+    return _FACTS.pack(
+        _FORMAT,
+        boot.bytes,
+        uuid.UUID((instance or gpu).uuid[4:]).bytes,
+        (profile.product_name + (f" MIG {instance.profile}" if instance else "")).encode(),
+        DRIVER_VERSION.encode(),
+        instance.memory if instance else profile.memory,
+        0 if instance else profile.reserved,
+        profile.context_cost * (instance.slices if instance else 7) // 7 >> 21 << 21,
+        round(switch_cost * 1e9),
+        CUDA_VERSION,
+        gpu.index,
+        *profile.compute_capability,
+        _NVML_ARCHITECTURES[profile.architecture],
+        profile.multiprocessors // 7 * instance.slices if instance else profile.multiprocessors,
+        gpu.bus,
+        gpu.root_bus,
+        gpu.numa_node,
+        profile.nvlinks,
+        profile.nvswitch,
+        0 if gpu.nvlink_peer is None else gpu.bus + gpu.nvlink_peer - gpu.index,
+        profile.mig,
+        bool(gpu.instances),
+        instance.index if instance else -1,
+        instance.slices if instance else 0,
+    )
+
+
+def _head(path: Path) -> bytes:
+    try:
+        with path.open("rb") as file:
+            return file.read(_FACTS.size)
+    except (FileNotFoundError, IsADirectoryError):
+        return b""
+
+
+def _write_device(path: Path, facts: bytes) -> None:
+    draft = path.with_name(f".{path.name}")
+    with draft.open("wb") as file:
+        file.write(facts)
+        file.truncate(_FILE_SIZE)  # sparse
+    draft.chmod(0o666)  # as NVIDIA's device nodes are
+    draft.replace(path)
+
+
+def _write_sysfs(root: Path, gpu: MockGpu) -> None:
+    device = Path("devices", gpu.pcie_root, f"0000:{gpu.root_bus:02x}:01.0", gpu.pci_address)
+    link = root / "bus/pci/devices" / gpu.pci_address
+    if not link.is_symlink():
+        (root / device).mkdir(parents=True, exist_ok=True)
+        (root / device / "numa_node").write_text(f"{gpu.numa_node}\n")
+        link.parent.mkdir(parents=True, exist_ok=True)
+        link.symlink_to("../../.." / device)
+
+
+@contextmanager
+def _locked(directory: Path) -> Iterator[None]:
+    descriptor = os.open(directory, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,106 @@
+"""A mock GPU's own record of who kept it busy: the ground truth of tests and benchmarks.
+
+Times are seconds of `time.monotonic()`, which all processes and containers of a machine share.
+"""
+
+import ctypes
+import functools
+import os
+import struct
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+
+from msgspec import Struct
+
+from gpuslice.api.errors import GpusliceError
+from gpuslice.gpu import mock
+
+# `struct turn` and `struct sighting` in native/mock.
+_TURN = struct.Struct("=QII")
+_SIGHTING = struct.Struct("=QIii68s")
+_MOST_TURNS = 1 << 19
+_MOST_CLIENTS = 4096
+_WAITING = 1 << 31
+
+
+class Client(Struct, frozen=True):
+    """A process that has used the GPU. `pid` is as the reader sees it if it is alive, else as it saw itself.
+
+    `tag` is its $GPUSLICE_MOCK_TAG, or else its host name, which in a pod is the pod's name.
+    """
+
+    serial: int
+    pid: int
+    tag: str
+    alive: bool
+    memory: int
+
+
+class Turn(Struct, frozen=True):
+    """A stretch in which one client's kernels ran. `waiting`: they only spun, waiting for a peer."""
+
+    client: Client
+    start: float
+    end: float
+    waiting: bool
+
+
+class Record(Struct, frozen=True):
+    """Complete from `since` to `until`: the GPU keeps half a million turns, some 17 contended minutes."""
+
+    clients: tuple[Client, ...]
+    turns: tuple[Turn, ...]
+    since: float
+    until: float
+
+    def between(self, start: float, end: float) -> Iterator[Turn]:
+        """The turns of an interval, cut to fit it."""
+        if start < self.since or end > self.until:
+            raise ValueError(f"the record covers {self.since} to {self.until}, not {start} to {end}")
+        for turn in self.turns:
+            if turn.end > start and turn.start < end:
+                yield Turn(turn.client, max(turn.start, start), min(turn.end, end), turn.waiting)
+
+    def shares(self, start: float, end: float) -> dict[str, float]:
+        """For each tag, the percent of an interval in which it kept the GPU busy; 0 for any other tag."""
+        shares: dict[str, float] = defaultdict(float)
+        for turn in self.between(start, end):
+            shares[turn.client.tag] += 100 * (turn.end - turn.start) / (end - start)
+        return shares
+
+    def busy(self, start: float, end: float, *, pid: int) -> float:
+        """The seconds of an interval in which one process kept the GPU busy."""
+        return sum(turn.end - turn.start for turn in self.between(start, end) if turn.client.pid == pid)
+
+
+def read(state: Path, gpu: int | str = 0) -> Record:
+    """The record up to now of the GPU with this index, or of the GPU or MIG instance with this UUID."""
+    path = state / f"gpu-{gpu}" if isinstance(gpu, int) else mock.device_files(state, gpu)[-1]
+    turn_buffer = ctypes.create_string_buffer(_TURN.size * _MOST_TURNS)
+    client_buffer = ctypes.create_string_buffer(_SIGHTING.size * _MOST_CLIENTS)
+    summary = (ctypes.c_uint64 * 4)()
+    if _library().read_record(os.fsencode(path), turn_buffer, client_buffer, summary):
+        raise GpusliceError(f"{path} is not a mock GPU that we may open; check the directory and the index")
+    turn_count, client_count, since, until = summary
+    clients = {
+        serial: Client(serial, pid, tag.partition(b"\0")[0].decode(errors="replace"), bool(alive), memory)
+        for memory, serial, pid, alive, tag in _SIGHTING.iter_unpack(
+            ctypes.string_at(client_buffer, client_count * _SIGHTING.size)
+        )
+    }
+    turns = tuple(
+        Turn(
+            clients.get(who & ~_WAITING) or Client(who & ~_WAITING, 0, "", False, 0),
+            start / 1e9,
+            (start + length) / 1e9,
+            bool(who & _WAITING),
+        )
+        for start, length, who in _TURN.iter_unpack(ctypes.string_at(turn_buffer, turn_count * _TURN.size))
+    )
+    return Record(tuple(clients.values()), turns, since / 1e9, until / 1e9)
+
+
+@functools.cache
+def _library() -> ctypes.CDLL:
+    return ctypes.CDLL(str(mock.library("librecord.so")))

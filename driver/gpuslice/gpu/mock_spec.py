@@ -1,0 +1,147 @@
+"""What a node of mock GPUs is made of. Pure facts: no library is loaded and no file is touched."""
+
+import re
+import uuid
+
+from msgspec import Struct
+
+from gpuslice.api.errors import BadInput
+from gpuslice.api.quantity import MIB
+
+DRIVER_VERSION = "620.70.05"
+CUDA_VERSION = 13050
+MOST_GPUS = 16
+
+# A MIG profile's name, and how many of the card's 7 compute and 8 memory slices it takes.
+_MIG_80GB = {
+    "1g.10gb": (1, 1),
+    "1g.20gb": (1, 2),
+    "2g.20gb": (2, 2),
+    "3g.40gb": (3, 4),
+    "4g.40gb": (4, 4),
+    "7g.80gb": (7, 8),
+}
+_MIG_MEMORY_SLICE = 9984 * MIB
+_GROUP = re.compile(r"(?:([0-9]{1,4})x)?([A-Za-z0-9]+)(?::(.+))?")
+
+
+class Profile(Struct, frozen=True):
+    """A model of card. `memory` includes `reserved`, which the driver keeps for itself."""
+
+    product_name: str
+    architecture: str
+    compute_capability: tuple[int, int]
+    multiprocessors: int
+    memory: int
+    reserved: int
+    context_cost: int
+    nvlinks: int = 0
+    nvswitch: bool = False
+    mig: bool = False
+
+    @property
+    def usable(self) -> int:
+        return self.memory - self.reserved
+
+
+PROFILES = {
+    "T4": Profile("Tesla T4", "Turing", (7, 5), 40, 15360 * MIB, 448 * MIB, 102 * MIB),
+    "L4": Profile("NVIDIA L4", "Ada", (8, 9), 58, 23034 * MIB, 474 * MIB, 186 * MIB),
+    "A100": Profile(
+        "NVIDIA A100 80GB PCIe", "Ampere", (8, 0), 108, 81920 * MIB, 768 * MIB, 414 * MIB, 12, mig=True
+    ),
+    "H100": Profile(
+        "NVIDIA H100 80GB HBM3", "Hopper", (9, 0), 132, 81559 * MIB, 471 * MIB, 520 * MIB, 18, True, True
+    ),
+}
+
+
+class MigInstance(Struct, frozen=True):
+    """`index` counts the instances of one card. Each has its own memory and its own time."""
+
+    index: int
+    uuid: str
+    profile: str
+    slices: int
+    memory: int
+
+
+class MockGpu(Struct, frozen=True):
+    """One card. Two neighbours share a PCIe root, and four a NUMA node.
+
+    A100s are bridged by NVLink in pairs (`nvlink_peer`); H100s all hang on one NVSwitch.
+    """
+
+    index: int
+    uuid: str
+    profile: Profile
+    nvlink_peer: int | None = None
+    instances: tuple[MigInstance, ...] = ()
+
+    @property
+    def numa_node(self) -> int:
+        return self.index // 4
+
+    @property
+    def root_bus(self) -> int:
+        return 0x10 * (self.index // 2 + 1)
+
+    @property
+    def bus(self) -> int:
+        return self.root_bus + 1 + self.index % 2
+
+    @property
+    def pcie_root(self) -> str:
+        return f"pci0000:{self.root_bus:02x}"
+
+    @property
+    def pci_address(self) -> str:
+        return f"0000:{self.bus:02x}:00.0"
+
+
+def parse(spec: str, seed: str = "") -> tuple[MockGpu, ...]:
+    """The cards of `2xA100,2xL4`, or with MIG instances, `A100:3g.40gb+2g.20gb,T4`.
+
+    UUIDs follow from `seed` and position, so give each node a seed of its own, such as its name.
+    """
+    cards = [card for group in spec.split(",") for card in _parse_group(group.strip())]
+    if len(cards) > MOST_GPUS:
+        raise BadInput(f"mock GPUs {spec[:80]!r}: that is {len(cards)} GPUs; a node has {MOST_GPUS} at most")
+    gpus = []
+    for index, (profile, partition) in enumerate(cards):
+        peer = index ^ 1
+        bridged = profile.nvlinks and not profile.nvswitch and peer < len(cards) and cards[peer][0] == profile
+        instances = tuple(
+            MigInstance(
+                position,
+                _uuid("MIG", seed, index, position),
+                name,
+                _MIG_80GB[name][0],
+                _MIG_80GB[name][1] * _MIG_MEMORY_SLICE,
+            )
+            for position, name in enumerate(partition)
+        )
+        gpus.append(MockGpu(index, _uuid("GPU", seed, index), profile, peer if bridged else None, instances))
+    return tuple(gpus)
+
+
+def _parse_group(group: str) -> list[tuple[Profile, list[str]]]:
+    where = f"mock GPUs {group[:80]!r}"
+    form = _GROUP.fullmatch(group)
+    if form is None or int(form[1] or 1) == 0:
+        raise BadInput(f"{where}: write a count and a model, such as 2xA100 or 2xA100,2xL4")
+    profile = PROFILES.get(form[2].upper())
+    if profile is None:
+        raise BadInput(f"{where}: there is no such model; choose from {', '.join(PROFILES)}")
+    partition = form[3].split("+") if form[3] else []
+    if partition and not profile.mig:
+        raise BadInput(f"{where}: that model has no MIG; use A100 or H100")
+    if not set(partition) <= _MIG_80GB.keys():
+        raise BadInput(f"{where}: unknown MIG profile; join some of {', '.join(_MIG_80GB)} with +")
+    if sum(_MIG_80GB[name][0] for name in partition) > 7 or sum(_MIG_80GB[name][1] for name in partition) > 8:
+        raise BadInput(f"{where}: those MIG instances exceed the card's 7g and 80gb; leave one out")
+    return [(profile, partition)] * int(form[1] or 1)
+
+
+def _uuid(prefix: str, seed: str, *position: int) -> str:
+    return f"{prefix}-{uuid.uuid5(uuid.NAMESPACE_OID, f'gpuslice mock {seed!r} {position}')}"
