@@ -1,0 +1,72 @@
+"""Any cluster, driven as its users drive it: with kubectl and helm."""
+
+import json
+import os
+import subprocess
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from gpuslice.api.errors import GpusliceError
+from gpuslice.sandbox.processes import wait_for
+
+Manifest = Mapping[str, Any]
+TIMEOUT = 300
+# A label on every node of a sandbox, and its two values.
+NODE_KIND, REAL, HOLLOW = "sandbox.gpuslice.dev/node", "real", "hollow"
+
+
+class CommandFailed(GpusliceError):
+    """kubectl or helm said no. The message holds what it said."""
+
+
+@dataclass(frozen=True)
+class Cluster:
+    kubeconfig: Path
+    programs: Path
+    """The folder that holds kubectl and helm."""
+
+    def command(self, *args: str | Path) -> list[str | Path]:
+        """A kubectl command line for this cluster, whatever the environment names."""
+        cache = self.kubeconfig.parent / "kubectl-cache"
+        return [self.programs / "kubectl", "--kubeconfig", self.kubeconfig, "--cache-dir", cache, *args]
+
+    def kubectl(self, *args: str | Path, stdin: str = "") -> str:
+        return _output(self.command(*args), f"kubectl {' '.join(map(str, args[:6]))}", stdin)
+
+    def helm(self, *args: str | Path) -> str:
+        return _output([self.programs / "helm", "--kubeconfig", self.kubeconfig, *args], f"helm {args[0]}")
+
+    def get(self, *args: str) -> Any:
+        """What `kubectl get` finds: one object if it was named, else the list of them."""
+        found = json.loads(self.kubectl("get", *args, "--output=json"))
+        return found["items"] if found["kind"] == "List" else found
+
+    def apply(self, *manifests: Manifest, namespace: str = "") -> None:
+        """`namespace` is for the objects that name none."""
+        if not manifests:
+            return
+        where = ["--namespace", namespace] if namespace else []
+        items = json.dumps({"apiVersion": "v1", "kind": "List", "items": manifests})
+        self.kubectl("apply", "--server-side", "--force-conflicts", *where, "--filename=-", stdin=items)
+
+    def create_namespace(self, name: str) -> None:
+        """Returns when pods can be made in it."""
+        self.apply({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name}})
+        account = ("get", "serviceaccount", "default", "--namespace", name, "--ignore-not-found")
+        wait_for(lambda: self.kubectl(*account), f"the default service account of namespace {name}")
+
+
+def _output(command: list[str | Path], what: str, stdin: str = "") -> str:
+    # HELM_KUBEAPISERVER and its kind would outrank the kubeconfig, and send us to another cluster.
+    env = {k: v for k, v in os.environ.items() if not k.startswith(("HELM_", "KUBERNETES_"))}
+    try:
+        done = subprocess.run(
+            command, input=stdin, capture_output=True, text=True, env=env, timeout=TIMEOUT, check=False
+        )
+    except subprocess.TimeoutExpired:
+        raise CommandFailed(f"{what} did not end within {TIMEOUT} s") from None
+    if done.returncode:
+        raise CommandFailed(f"{what} failed: {done.stderr.strip() or done.stdout.strip()}")
+    return done.stdout

@@ -1,0 +1,126 @@
+"""Programs that run in the background, each with a log, and never outlive the process that started them."""
+
+import random
+import shutil
+import socket
+import subprocess
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self, TypeVar
+
+from gpuslice.api.errors import GpusliceError
+
+T = TypeVar("T")
+Command = Sequence[str | Path]
+
+
+def wait_for(condition: Callable[[], T | None], what: str, timeout: float = 120, pause: float = 0.1) -> T:
+    """The first true value of `condition`. `what` completes "waited for ..." in the error."""
+    deadline = time.monotonic() + timeout
+    while not (value := condition()):
+        if time.monotonic() > deadline:
+            raise GpusliceError(f"waited {timeout:g} s in vain for {what}")
+        time.sleep(pause)
+    return value
+
+
+def free_port() -> int:
+    """A loopback port below those the kernel hands to clients, so none takes it before we listen."""
+    while True:
+        port = random.SystemRandom().randrange(10_000, 32_000)
+        with socket.socket() as probe:
+            try:
+                probe.bind(("127.0.0.1", port))
+            except OSError:
+                continue
+        return port
+
+
+def tail(log: Path, lines: int = 12) -> str:
+    text = log.read_text(errors="replace") if log.exists() else ""
+    return "\n".join(f"  {line[:400]}" for line in text.splitlines()[-lines:])
+
+
+@dataclass
+class _Child:
+    process: subprocess.Popen[bytes]
+    launch: Callable[[], subprocess.Popen[bytes]]
+    grace: float
+
+
+class Processes:
+    """Named children, stopped in reverse order on leaving the `with` block.
+
+    On Linux the kernel also kills them when the *thread* that started them ends, however it ends. So
+    start them from a thread that lasts.
+    """
+
+    def __init__(self, logs: Path) -> None:
+        logs.mkdir(parents=True, exist_ok=True)
+        self._logs = logs
+        self._children: dict[str, _Child] = {}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for name in reversed(list(self._children)):
+            self.stop(name)
+
+    def start(
+        self, name: str, command: Command, *, env: Mapping[str, str] | None = None, grace: float = 0
+    ) -> None:
+        """`grace` is how many seconds it gets between SIGTERM and SIGKILL."""
+        tether = ["setpriv", "--pdeathsig", "KILL"] if shutil.which("setpriv") else []
+
+        def launch() -> subprocess.Popen[bytes]:
+            with self.log(name).open("ab") as log:
+                return subprocess.Popen(
+                    [*tether, *command],
+                    stdin=subprocess.DEVNULL,
+                    stdout=log,
+                    stderr=log,
+                    env=env,
+                    start_new_session=True,  # Ctrl-C is for us, and we stop them in order.
+                )
+
+        self._children[name] = _Child(launch(), launch, grace)
+
+    def stop(self, name: str) -> None:
+        child = self._children.pop(name)
+        child.process.terminate()
+        try:
+            child.process.wait(child.grace)
+        except subprocess.TimeoutExpired:
+            child.process.kill()
+            child.process.wait()
+
+    def pid(self, name: str) -> int:
+        return self._children[name].process.pid
+
+    def log(self, name: str) -> Path:
+        return self._logs / f"{name}.log"
+
+    def check(self) -> None:
+        """Raises, with the end of its log, if one of them has ended."""
+        for name, child in self._children.items():
+            if (status := child.process.poll()) is not None:
+                raise GpusliceError(f"{name} ended with status {status}. It said:\n{tail(self.log(name))}")
+
+    def revive(self) -> list[str]:
+        """Starts again those that have ended, as a service manager would, and names them."""
+        ended = [name for name, child in self._children.items() if child.process.poll() is not None]
+        for name in ended:
+            self._children[name].process = self._children[name].launch()
+        return ended
+
+    def wait_for(self, condition: Callable[[], T | None], what: str, timeout: float = 180) -> T:
+        """Like `wait_for`, but gives up at once if one of them ends."""
+
+        def checked() -> T | None:
+            self.check()
+            return condition()
+
+        return wait_for(checked, what, timeout)
