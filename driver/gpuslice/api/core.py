@@ -113,11 +113,21 @@ class PodSpec(Struct, frozen=True, kw_only=True):
     resource_claims: tuple[PodClaim, ...] = ()
 
 
+class ContainerStatus(Struct, frozen=True, kw_only=True):
+    """What a container holds now, which differs from its spec during an in-place resize."""
+
+    name: str = ""
+    resources: Resources | None = None
+    allocated_resources: dict[str, Quantity] = field(default_factory=dict)
+
+
 class PodStatus(Struct, frozen=True, kw_only=True):
     phase: str = "Pending"
     conditions: tuple[Condition, ...] = ()
     nominated_node_name: str = ""
     resource_claim_statuses: tuple[PodClaim, ...] = ()
+    container_statuses: tuple[ContainerStatus, ...] = ()
+    init_container_statuses: tuple[ContainerStatus, ...] = ()
 
 
 class Pod(Object, frozen=True, kw_only=True):
@@ -150,6 +160,7 @@ class Namespace(Object, frozen=True, kw_only=True):
 class VolumeClaimSpec(Struct, frozen=True, kw_only=True):
     volume_name: str = ""
     storage_class_name: str | None = None
+    access_modes: tuple[str, ...] = ()
 
 
 class PersistentVolumeClaim(Object, frozen=True, kw_only=True):

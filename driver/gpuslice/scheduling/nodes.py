@@ -1,0 +1,244 @@
+"""The books of nodes and what runs on them, from which we predict kube-scheduler's verdict on a pod.
+
+Objects may arrive in any order. Every `set_` and `remove_` is idempotent, and returns whether it changed
+anything that bears on fit, so that a waiting pod need not be tried again for a heartbeat.
+"""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from enum import StrEnum
+
+import numpy as np
+
+from gpuslice.api.core import Namespace, Node, PersistentVolume, PersistentVolumeClaim, Pod
+from gpuslice.api.meta import NodeSelector, Struct, Taint
+from gpuslice.scheduling.labels import Mask, equalities
+from gpuslice.scheduling.neighbours import Neighbour, Neighbours, neighbour
+from gpuslice.scheduling.node_table import Amounts, NodeTable
+from gpuslice.scheduling.pod_requests import PODS, effective_requests
+from gpuslice.scheduling.volumes import Volumes, replace, volume_claims
+
+_CORDON = Taint(key="node.kubernetes.io/unschedulable", effect="NoSchedule")
+
+
+class NodeReason(StrEnum):
+    """Why a node will not do. Each value reads on from a number of nodes: "3 cordoned"."""
+
+    OTHER_NODE = "not the pod's nodeName"
+    CORDONED = "cordoned"
+    TAINTED = "with a taint that the pod does not tolerate"
+    NOT_SELECTED = "outside the pod's node selector or node affinity"
+    PORT_TAKEN = "with a host port taken"
+    TOO_MANY_PODS = "with too many pods"
+    INSUFFICIENT = "with too little"
+    VOLUME_UNUSABLE = "waiting, because volume claim"
+    VOLUME_ELSEWHERE = "out of reach of volume claim"
+    SPREAD = "against the pod's topology spread constraints"
+    AFFINITY = "against the pod's affinity to other pods"
+    ANTI_AFFINITY = "against the pod's anti-affinity"
+    UNWELCOME = "against another pod's anti-affinity"
+
+
+@dataclass(frozen=True, slots=True)
+class Refusal:
+    reason: NodeReason
+    detail: str
+    """The resource or the volume claim, for reasons that concern one."""
+    rows: Mask
+
+    @property
+    def text(self) -> str:
+        return f"{self.reason} {self.detail}".rstrip()
+
+
+@dataclass(frozen=True, slots=True)
+class Fit:
+    mask: Mask
+    """The rows where kube-scheduler would let the pod run, devices aside."""
+    refusals: tuple[Refusal, ...]
+    """Each Node outside the mask is in exactly one of these: that of the first rule it fails."""
+
+
+class _Booking(Struct, frozen=True, kw_only=True):
+    seen_as: Neighbour
+    requests: dict[str, int]
+    volume_claims: tuple[str, ...]
+
+
+class Nodes:
+    """Each node has a row. Arrays and masks have `len(self)` entries, and are good until the next change."""
+
+    def __init__(self) -> None:
+        self._table = NodeTable()
+        self._neighbours = Neighbours(self._table)
+        self._volumes = Volumes(self._table)
+        self._bookings: dict[str, tuple[_Booking, int]] = {}
+        self._pods_at: Counter[int] = Counter()
+        self._pinned: set[str] = set()
+
+    def __len__(self) -> int:
+        return len(self._table)
+
+    def row(self, name: str) -> int:
+        """The node's row, made now if need be. It stays that node's, Node or no Node, until `release`."""
+        self._pinned.add(name)
+        return self._table.row(name)
+
+    def find(self, name: str) -> int | None:
+        """The node's row if it has one, without making or keeping it."""
+        return self._table.rows.get(name)
+
+    def name(self, row: int) -> str:
+        return self._table.names[row]
+
+    def release(self, name: str) -> None:
+        """Says that the caller keeps nothing at this row, so that it can be reused once the node is gone."""
+        self._pinned.discard(name)
+        self._vacate_if_unused(name)
+
+    def set_node(self, node: Node) -> bool:
+        return self._table.set(self._table.row(node.metadata.name), node)
+
+    def remove_node(self, name: str) -> bool:
+        row = self.find(name)
+        changed = row is not None and self._table.set(row, None)
+        self._vacate_if_unused(name)
+        return changed
+
+    def set_pod(self, pod: Pod, node_name: str) -> bool:
+        """Books a pod that is bound to a node, or about to be. One that has finished holds nothing."""
+        uid = pod.metadata.uid
+        if pod.finished:
+            return self.remove_pod(uid)
+        booking = _Booking(
+            seen_as=neighbour(pod, self._table.row(node_name)),
+            requests=effective_requests(pod) | {PODS: 1},
+            volume_claims=volume_claims(pod),
+        )
+        if uid in self._bookings and self._bookings[uid][0] == booking:
+            return False
+        old = self._unbook(uid)
+        self._book(uid, booking)
+        if old is not None:
+            self._vacate_if_unused(self.name(old.seen_as.row))
+        return True
+
+    def remove_pod(self, uid: str) -> bool:
+        old = self._unbook(uid)
+        if old is not None:
+            self._vacate_if_unused(self.name(old.seen_as.row))
+        return old is not None
+
+    def set_namespace(self, namespace: Namespace) -> bool:
+        return replace(self._neighbours.namespaces, namespace.metadata.name, namespace.metadata.labels)
+
+    def remove_namespace(self, name: str) -> bool:
+        return replace(self._neighbours.namespaces, name, None)
+
+    def set_volume(self, volume: PersistentVolume) -> bool:
+        return self._volumes.set_volume(volume.metadata.name, volume)
+
+    def remove_volume(self, name: str) -> bool:
+        return self._volumes.set_volume(name, None)
+
+    def set_volume_claim(self, claim: PersistentVolumeClaim) -> bool:
+        return self._volumes.set_claim(claim.key, claim)
+
+    def remove_volume_claim(self, key: str) -> bool:
+        """`key` is `namespace/name`."""
+        return self._volumes.set_claim(key, None)
+
+    def present(self) -> Mask:
+        """The rows that have a Node, as opposed to a name that only a slice or a pod mentions."""
+        return self._table.present()
+
+    def total(self, resource: str) -> Amounts:
+        """What each node can allocate, in the units of `effective_requests`. Do not write to it."""
+        return self._table.total(resource)
+
+    def free(self, resource: str) -> Amounts:
+        """The total less all booked pods' requests; negative where a node is overcommitted."""
+        return self._table.free(resource)
+
+    def matching(self, selector: NodeSelector) -> Mask:
+        """A row with no Node has its name and no labels."""
+        return self._table.matching(selector)
+
+    def preference(self, pod: Pod) -> Amounts:
+        """For each node, the summed weights of the pod's preferred node affinity terms that it satisfies."""
+        weights = np.zeros(len(self), np.int64)
+        for term in pod.spec.affinity.node_affinity.preferred:
+            weights[self._table.matching_term(term.preference)] += term.weight
+        return weights
+
+    def fit(self, pod: Pod) -> Fit:
+        """Where the pod can run, whatever is booked for the pod itself.
+
+        A pod with a `nodeName` is past the scheduler: it fits there and nowhere else.
+        """
+        if pod.spec.node_name:
+            there = self._table.named(pod.spec.node_name)
+            others = self.present() & ~there
+            return Fit(there, (Refusal(NodeReason.OTHER_NODE, "", others),) if others.any() else ())
+        own = self._unbook(pod.metadata.uid)
+        try:
+            mask, refusals = self.present(), []
+            for reason, detail, passing in self._rules(pod):
+                if (refused := mask & ~passing).any():
+                    refusals.append(Refusal(reason, detail, refused))
+                    mask &= passing
+                    if not mask.any():
+                        break
+            return Fit(mask, tuple(refusals))
+        finally:
+            if own is not None:
+                self._book(pod.metadata.uid, own)
+
+    def _rules(self, pod: Pod) -> Iterator[tuple[NodeReason, str, Mask]]:
+        """kube-scheduler's filters in its own order, each with the rows that pass it."""
+        table, neighbours, spec = self._table, self._neighbours, pod.spec
+        if not any(toleration.tolerates(_CORDON) for toleration in spec.tolerations):
+            yield NodeReason.CORDONED, "", ~table.cordoned()
+        tolerated = table.tolerated(spec.tolerations)
+        yield NodeReason.TAINTED, "", tolerated
+        selected = table.labels.select(equalities(spec.node_selector))
+        if spec.affinity.node_affinity.required is not None:
+            selected &= table.matching(spec.affinity.node_affinity.required)
+        yield NodeReason.NOT_SELECTED, "", selected
+        yield NodeReason.PORT_TAKEN, "", neighbours.ports_free(pod)
+        yield NodeReason.TOO_MANY_PODS, "", table.free(PODS) >= 1
+        for resource, amount in effective_requests(pod).items():
+            yield NodeReason.INSUFFICIENT, resource, table.free(resource) >= amount
+        for key in volume_claims(pod):
+            if why := self._volumes.unusable(key):
+                yield NodeReason.VOLUME_UNUSABLE, f"{key} {why}", table.at(())
+            else:
+                yield NodeReason.VOLUME_ELSEWHERE, key, self._volumes.reach(key)
+        for passing in neighbours.spread(pod, selected, tolerated):
+            yield NodeReason.SPREAD, "", passing
+        yield NodeReason.AFFINITY, "", neighbours.affinity(pod)
+        yield NodeReason.ANTI_AFFINITY, "", neighbours.anti_affinity(pod)
+        yield NodeReason.UNWELCOME, "", neighbours.welcome(pod)
+
+    def _book(self, uid: str, booking: _Booking) -> None:
+        self._bookings[uid] = booking, self._neighbours.add(booking.seen_as)
+        self._use(booking, 1)
+
+    def _unbook(self, uid: str) -> _Booking | None:
+        if uid not in self._bookings:
+            return None
+        booking, slot = self._bookings.pop(uid)
+        self._neighbours.remove(slot, booking.seen_as)
+        self._use(booking, -1)
+        return booking
+
+    def _use(self, booking: _Booking, times: int) -> None:
+        self._pods_at[booking.seen_as.row] += times
+        self._table.use(booking.seen_as.row, booking.requests, times)
+        self._volumes.use(booking.volume_claims, times)
+
+    def _vacate_if_unused(self, name: str) -> None:
+        row = self.find(name)
+        if row is not None and not (name in self._pinned or self._table.has_node(row) or self._pods_at[row]):
+            self._table.vacate(name)
