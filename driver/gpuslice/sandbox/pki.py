@@ -38,7 +38,7 @@ def write_kubeconfig(path: Path, server: str, authority: Path, user: Mapping[str
 
 
 class Authority:
-    """A certificate authority whose key is never written down: what it has not signed by the end, no one can."""
+    """A certificate authority whose key is never written down."""
 
     def __init__(self, folder: Path, name: str) -> None:
         folder.mkdir(mode=0o700, exist_ok=True)

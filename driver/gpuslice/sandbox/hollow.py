@@ -1,0 +1,222 @@
+"""Hollow nodes: a Node, its ResourceSlice, and a stand-in that starts and ends its pods on paper.
+
+One process (this module, run as a script) stands in for all of them with one watch, so hundreds are cheap.
+"""
+
+import asyncio
+import logging
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from datetime import UTC, datetime
+from typing import Any, NoReturn
+
+import msgspec
+
+from gpuslice.api.core import Pod
+from gpuslice.api.meta import Object
+from gpuslice.gpu import mock_spec
+from gpuslice.gpu.discovery import Gpu, MigInstance, semantic_version
+from gpuslice.kube import kinds
+from gpuslice.kube.client import Client, connect
+from gpuslice.kube.errors import ApiError, Conflict, NotFound
+from gpuslice.kube.informer import Informer
+from gpuslice.plugin.slices import resource_slice
+from gpuslice.sandbox.cluster import HOLLOW, NODE_KIND, CommandFailed
+from gpuslice.sandbox.control_plane import NODE_GRACE_SECONDS, ControlPlane
+from gpuslice.sandbox.processes import Processes
+
+log = logging.getLogger(__name__)
+
+_LEASES = kinds.Kind("coordination.k8s.io/v1", "Lease", "leases", Object)
+_GROUP = "sandbox.gpuslice.dev/hollow-group"
+_WRITERS = 8
+
+
+class Hollow(msgspec.Struct, frozen=True, kw_only=True):
+    """`count` nodes that are alike, named `prefix-0` and so on."""
+
+    count: int = 1
+    gpus: str = "8xA100"
+    prefix: str = "hollow"
+    cpu: str = "96"
+    memory: str = "768Gi"
+    labels: dict[str, str] = msgspec.field(default_factory=dict)
+    slice_per_gpu: bool = False
+    """Kubernetes 1.34's own allocator fills only the first shared device of a slice."""
+    start_pods: bool = True
+    """Without it a bound pod stays Pending, which saves the API server a write."""
+
+    @property
+    def names(self) -> list[str]:
+        return [f"{self.prefix}-{index}" for index in range(self.count)]
+
+
+@contextmanager
+def hollow_nodes(plane: ControlPlane, nodes: Hollow) -> Iterator[Processes]:
+    """Yields when the nodes and their slices exist, and deletes them when the block ends.
+
+    A pod bound to one turns Running and Ready, and goes at once when it is deleted.
+    """
+    mock_spec.parse(nodes.gpus)  # A bad one is the caller's error, not a line in a log.
+    name = f"nodes-{nodes.prefix}"
+    command = [sys.executable, "-m", __name__, str(plane.kubeconfig), msgspec.json.encode(nodes).decode()]
+    with Processes(plane.directory / "logs") as processes:
+        processes.log(name).unlink(missing_ok=True)
+        processes.start(name, command)
+        processes.wait_for(
+            lambda: "ready" in processes.log(name).read_text().split("\n"), "hollow nodes", 600
+        )
+        try:
+            yield processes
+        finally:
+            processes.stop(name)
+            with suppress(CommandFailed):  # The control plane may have gone first.
+                for kind in (kinds.SLICES, kinds.NODES, _LEASES):
+                    path = kind.path("kube-node-lease" if kind is _LEASES else "")
+                    plane.kubectl("delete", "--raw", f"{path}?labelSelector={_GROUP}={nodes.prefix}")
+
+
+def as_discovered(spec: str, seed: str) -> Iterator[Gpu]:
+    """What the plugin would find on a node with these mock GPUs, worked out without loading the mock."""
+    cards = mock_spec.parse(spec, seed)
+    switched = [card.index for card in cards if card.profile.nvswitch and not card.instances]
+    for card in cards:
+        profile = card.profile
+        linked = switched if card.index in switched else [card.index, card.nvlink_peer]
+        group = [index for index in linked if index is not None and not cards[index].instances]
+        instances = tuple(
+            MigInstance(
+                uuid=each.uuid,
+                index=each.index,
+                gpu_instance=each.index + 1,
+                compute_instance=0,
+                profile=each.profile,
+                memory=each.memory,
+            )
+            for each in card.instances
+        )
+        yield Gpu(
+            index=card.index,
+            uuid=card.uuid,
+            product_name=profile.product_name,
+            architecture="Ada Lovelace" if profile.architecture == "Ada" else profile.architecture,
+            compute_capability="{}.{}.0".format(*profile.compute_capability),
+            driver_version=semantic_version(mock_spec.DRIVER_VERSION),
+            cuda_version=f"{mock_spec.CUDA_VERSION // 1000}.{mock_spec.CUDA_VERSION % 1000 // 10}.0",
+            memory=profile.usable,
+            numa_node=card.numa_node,
+            pcie_root=card.pcie_root,
+            nvlink_group=min(group) if len(group) > 1 else None,
+            mig_instances=instances or None,
+        )
+
+
+async def _stand_in(kubeconfig: str, nodes: Hollow) -> None:
+    names = frozenset(nodes.names)
+    due: asyncio.Queue[str] = asyncio.Queue()
+
+    def on_change(_: Pod | None, pod: Pod | None) -> None:
+        if pod and pod.spec.node_name in names:
+            due.put_nowait(pod.key)
+
+    async def register(share: list[str]) -> None:
+        for name in share:
+            await _register(client, nodes, name)
+
+    async def tend_pods() -> NoReturn:
+        while True:
+            key = await due.get()
+            try:
+                if pod := pods.objects.get(key):
+                    await _tend(client, pod, nodes.start_pods)
+            except (NotFound, Conflict):
+                pass  # The watch brings what became of it.
+            except ApiError as error:
+                log.warning("pod %s: %s", key, error)
+                asyncio.get_running_loop().call_later(1, due.put_nowait, key)
+
+    async with connect(kubeconfig) as client, asyncio.TaskGroup() as tasks:
+        pods = Informer(client, kinds.PODS, on_change, fields="spec.nodeName!=")
+        async with asyncio.TaskGroup() as registrations:
+            for writer in range(_WRITERS):
+                registrations.create_task(register(nodes.names[writer::_WRITERS]))
+        print("ready", flush=True)
+        tasks.create_task(pods.run())
+        tasks.create_task(_keep_alive(client, nodes))
+        for _ in range(_WRITERS):
+            tasks.create_task(tend_pods())
+
+
+async def _register(client: Client, nodes: Hollow, name: str) -> None:
+    group = {_GROUP: nodes.prefix}
+    resources = {"cpu": nodes.cpu, "memory": nodes.memory, "ephemeral-storage": "1Ti", "pods": "250"}
+    labels = {"kubernetes.io/hostname": name, "kubernetes.io/os": "linux", NODE_KIND: HOLLOW}
+    ready = {"type": "Ready", "status": "True", "lastHeartbeatTime": _now(), "lastTransitionTime": _now()}
+    node = {
+        "metadata": {"name": name, "labels": labels | group | nodes.labels},
+        "status": {"capacity": resources, "allocatable": resources, "conditions": [ready]},
+    }
+    with suppress(Conflict):  # The stand-in has been restarted.
+        await client.create(kinds.NODES, node)
+    for spec_name, spec in _slices(nodes, name).items():
+        with suppress(Conflict):
+            await client.create(
+                kinds.SLICES, {"metadata": {"name": spec_name, "labels": group}, "spec": spec}
+            )
+
+
+def _slices(nodes: Hollow, name: str) -> dict[str, dict[str, Any]]:
+    whole = resource_slice(name, as_discovered(nodes.gpus, seed=name))
+    spec = msgspec.to_builtins(whole.spec)
+    if not nodes.slice_per_gpu:
+        return {whole.metadata.name: spec}
+    pool = spec["pool"] | {"resourceSliceCount": len(spec["devices"])}
+    return {f"{name}-{each['name']}": spec | {"pool": pool, "devices": [each]} for each in spec["devices"]}
+
+
+async def _keep_alive(client: Client, nodes: Hollow) -> NoReturn:
+    """Renews each node's Lease three times in its grace period, evenly spread."""
+    while True:
+        for name in nodes.names:
+            await asyncio.sleep(NODE_GRACE_SECONDS / 3 / nodes.count)
+            lease = {
+                "metadata": {"name": name, "labels": {_GROUP: nodes.prefix}},
+                "spec": {"holderIdentity": name, "renewTime": _now()},
+            }
+            try:
+                try:
+                    await client.patch(_LEASES, name, lease, "kube-node-lease")
+                except NotFound:
+                    await client.create(_LEASES, lease, "kube-node-lease")
+            except ApiError as error:
+                log.warning("node %s: %s", name, error)
+
+
+async def _tend(client: Client, pod: Pod, start: bool) -> None:
+    meta = pod.metadata
+    if meta.deletion_timestamp:
+        await client.delete(kinds.PODS, meta.name, meta.namespace, uid=meta.uid, grace_seconds=0)
+    elif start and pod.status.phase == "Pending":
+        running = {"ready": True, "started": True, "state": {"running": {"startedAt": _now()}}}
+        status = {
+            "phase": "Running",
+            "startTime": _now(),
+            "conditions": [
+                {"type": condition, "status": "True", "lastTransitionTime": _now()}
+                for condition in ("Initialized", "ContainersReady", "Ready")
+            ],
+            "containerStatuses": [{"name": container.name, **running} for container in pod.spec.containers],
+        }
+        body = {"metadata": {"resourceVersion": meta.resource_version}, "status": status}
+        await client.patch(
+            kinds.PODS, meta.name, body, meta.namespace, subresource="status", style="strategic-merge"
+        )
+
+
+def _now() -> str:
+    return datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
+
+
+if __name__ == "__main__":
+    asyncio.run(_stand_in(sys.argv[1], msgspec.json.decode(sys.argv[2], type=Hollow)))
