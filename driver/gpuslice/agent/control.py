@@ -1,0 +1,182 @@
+"""How the plugin and `gpuslice run` talk to the agent: one JSON line each way on a socket in its directory.
+
+Only the agent's own user can open that socket, and no container is given it. Both sides ignore fields they
+do not know, so an old and a new release can talk during an upgrade.
+"""
+
+import asyncio
+import enum
+import os
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+from msgspec import Meta, Struct
+
+from gpuslice.api.errors import GpusliceError
+
+VERSION = 1
+SOCKET = "control.sock"
+LONGEST_LINE = 16 << 20
+_PATIENCE = 10.0
+
+# An id becomes a directory's name, on the node and in containers.
+SliceId = Annotated[str, Meta(pattern=r"\A[A-Za-z0-9][A-Za-z0-9._-]{0,199}\Z")]
+Bytes = Annotated[int, Meta(ge=1, lt=1 << 60)]
+Percent = Annotated[int, Meta(ge=1, le=100)]
+
+
+class AgentUnavailable(GpusliceError):
+    """No agent answered. It may be restarting, so the call is worth repeating."""
+
+
+class AgentRefused(GpusliceError):
+    """The agent answered, and said no."""
+
+
+class Slice(Struct, frozen=True, kw_only=True):
+    id: SliceId
+    gpu: str  # Its UUID, as NVML spells it.
+    memory: Bytes
+    compute: Percent
+    limit: Percent | None = None
+    # False for a whole GPU that runs bare. The agent then only notes that the GPU's processes have a claim.
+    shim: bool = True
+
+
+class Mount(Struct, frozen=True):
+    """A read-only bind mount. Those of several slices can be given to one container."""
+
+    host: str
+    container: str
+
+
+class SliceUse(Struct, frozen=True, kw_only=True):
+    slice: Slice
+    memory: int  # Bytes in use, contexts included.
+    busy_ns: int  # GPU time charged since the agent started.
+    pids: tuple[int, ...]  # Live processes that use the slice, as the agent's pid namespace numbers them.
+
+
+class Breach(enum.StrEnum):
+    BYPASSED = "bypassed"  # A process of a slice uses the GPU without the shim.
+    EXCESS = "excess"  # A slice's processes hold more memory than the slice has.
+    UNCLAIMED = "unclaimed"  # A process that belongs to no slice uses the GPU.
+
+
+class Finding(Struct, frozen=True, kw_only=True):
+    """Use that NVML shows and the ledger does not allow, seen in two audits running. It lasts while true."""
+
+    breach: Breach
+    gpu: str
+    slice_id: str | None  # None if unclaimed.
+    pids: tuple[int, ...]
+    memory: int  # What those processes hold.
+    message: str
+
+
+class Status(Struct, frozen=True, kw_only=True):
+    slices: tuple[SliceUse, ...] = ()
+    findings: tuple[Finding, ...] = ()
+
+
+class Lease(Struct, frozen=True, kw_only=True):
+    """Slices that last as long as the process that asked for them, and what a command needs to use them."""
+
+    slices: tuple[Slice, ...]
+    preload: tuple[str, ...]
+    environment: dict[str, str]
+
+
+class Call(Struct, frozen=True, kw_only=True, tag_field="call"):
+    version: int = VERSION
+
+
+class Add(Call, frozen=True, tag="add"):
+    slice: Slice
+
+
+class Remove(Call, frozen=True, tag="remove"):
+    id: SliceId
+
+
+class Report(Call, frozen=True, tag="report"):
+    pass
+
+
+class Admit(Call, frozen=True, tag="admit"):
+    memory: Bytes | None
+    compute: Percent
+    limit: Percent | None
+    gpus: tuple[str, ...] = ()  # Indices or UUIDs. If empty, the agent picks one GPU.
+
+
+class Reply(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    error: str | None = None
+    mounts: tuple[Mount, ...] = ()
+    status: Status | None = None
+    lease: Lease | None = None
+
+
+async def add_slice(state_dir: Path, wanted: Slice) -> tuple[Mount, ...]:
+    """Hold `wanted` to its figures from now on, across restarts, and return what its containers must mount.
+
+    Idempotent, and it puts back any file that has gone missing. Whether the GPU has room is the caller's
+    question. Adding a known id with other figures changes the live slice, but never its GPU, and never to
+    less memory than is in use.
+    """
+    return (await _call(state_dir, Add(slice=wanted))).mounts
+
+
+async def remove_slice(state_dir: Path, slice_id: str) -> None:
+    """Forget the slice and delete its files. An unknown id is no error."""
+    await _call(state_dir, Remove(id=slice_id))
+
+
+async def status(state_dir: Path) -> Status:
+    """Every slice with its use, and what the last audit found. Cheap enough to poll, or to use as a probe."""
+    return (await _call(state_dir, Report())).status or Status()
+
+
+async def admit(state_dir: Path, wanted: Admit) -> Lease:
+    """Ask a standalone agent for slices that last until this process has ended."""
+    lease = (await _call(state_dir, wanted)).lease
+    assert lease is not None
+    return lease
+
+
+@contextmanager
+def socket_address(directory: Path, name: str) -> Iterator[str]:
+    """An address for a socket in `directory`, whose own path may be beyond the 107 bytes an address holds."""
+    descriptor = os.open(directory, os.O_PATH | os.O_DIRECTORY)
+    try:
+        yield f"/proc/self/fd/{descriptor}/{name}"
+    finally:
+        os.close(descriptor)
+
+
+@asynccontextmanager
+async def _connect(state_dir: Path) -> AsyncIterator[tuple[asyncio.StreamReader, asyncio.StreamWriter]]:
+    with socket_address(state_dir, SOCKET) as address:
+        reader, writer = await asyncio.open_unix_connection(address, limit=LONGEST_LINE)
+    try:
+        yield reader, writer
+    finally:
+        writer.close()
+
+
+async def _call(state_dir: Path, call: Call) -> Reply:
+    try:
+        async with asyncio.timeout(_PATIENCE), _connect(state_dir) as (reader, writer):
+            writer.write(msgspec.json.encode(call) + b"\n")
+            reply = msgspec.json.decode(await reader.readuntil(), type=Reply)
+    except PermissionError:
+        raise AgentRefused(f"the agent in {state_dir} belongs to another user: run as that user") from None
+    except (OSError, EOFError) as error:
+        cause = getattr(error, "strerror", None) or "no reply"
+        raise AgentUnavailable(f"no agent answers in {state_dir} ({cause})") from None
+    if reply.error is not None:
+        raise AgentRefused(reply.error)
+    return reply
