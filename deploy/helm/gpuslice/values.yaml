@@ -21,7 +21,47 @@ controller:
   # Other DRA drivers whose devices may share a claim with ours. The controller then allocates all of
   # their claims, and the fence covers them.
   otherDrivers: []
+  priorityClassName: ""
   resources:
     requests: {cpu: 100m, memory: 192Mi}
   nodeSelector: {}
   tolerations: []
+
+# The DaemonSet, whose pods each hold a plugin and an agent.
+node:
+  # Kubelet's --root-dir.
+  kubeletDirectory: /var/lib/kubelet
+  # Where NVIDIA's driver is: / for a host install, /run/nvidia/driver under the GPU Operator,
+  # /home/kubernetes/bin/nvidia on GKE.
+  driverRoot: /
+  priorityClassName: system-node-critical
+  # Choose nodes that have GPUs, and on which nothing else hands them out.
+  nodeSelector: {}
+  tolerations:
+  - {key: nvidia.com/gpu, operator: Exists}
+
+plugin:
+  # GPU use that no claim allows always gets an event. These also evict the pod.
+  evict:
+    # It got round the shim, or holds more memory than its slice.
+    escaped: false
+    # It uses a GPU to which it has no claim.
+    unclaimed: false
+  resources:
+    requests: {cpu: 20m, memory: 96Mi}
+
+agent:
+  # The longest and the shortest token, in milliseconds.
+  maxQuota: 50
+  minQuota: 20
+  # By what fraction a client's use must differ from its quota, several times running, to change it.
+  updateRate: 0.5
+  # How far back use is remembered, in milliseconds.
+  windowSize: 10000
+  # Give it no CPU limit: while it is throttled, its clients wait.
+  resources:
+    requests: {cpu: 100m, memory: 64Mi}
+
+mock:
+  # Simulated GPUs for every node, in place of real ones, such as "2xA100,2xL4".
+  gpus: ""

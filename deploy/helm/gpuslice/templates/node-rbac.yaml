@@ -1,0 +1,48 @@
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: gpuslice-node
+  namespace: {{ .Release.Namespace }}
+  labels:
+    {{- include "gpuslice.labels" . | nindent 4 }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: gpuslice-node
+  labels:
+    {{- include "gpuslice.labels" . | nindent 4 }}
+rules:
+- apiGroups: [resource.k8s.io]
+  resources: [resourceslices]
+  verbs: [list, watch, create, update, delete]
+# The Node's UID, to make it the slice's owner.
+- apiGroups: [""]
+  resources: [nodes]
+  verbs: [get]
+# Kubelet passes only a claim's name.
+- apiGroups: [resource.k8s.io]
+  resources: [resourceclaims]
+  verbs: [get]
+# Which claims are in use on the node, and whose process is on a GPU.
+- apiGroups: [""]
+  resources: [pods]
+  verbs: [list, watch]
+- apiGroups: [""]
+  resources: [events]
+  verbs: [create]
+{{- if or .Values.plugin.evict.escaped .Values.plugin.evict.unclaimed }}
+- apiGroups: [""]
+  resources: [pods/eviction]
+  verbs: [create]
+{{- end }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: gpuslice-node
+  labels:
+    {{- include "gpuslice.labels" . | nindent 4 }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: gpuslice-node}
+subjects:
+- {kind: ServiceAccount, name: gpuslice-node, namespace: {{ .Release.Namespace | quote }}}

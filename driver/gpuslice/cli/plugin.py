@@ -1,0 +1,49 @@
+"""`gpuslice plugin`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+app = typer.Typer()
+
+
+@app.command("plugin")
+def plugin(
+    node_name: Annotated[str, typer.Option(help="The name of this Node.")],
+    kubelet_dir: Annotated[Path, typer.Option(help="Kubelet's --root-dir.")] = Path("/var/lib/kubelet"),
+    cdi_dir: Annotated[Path, typer.Option(help="Where the runtime reads CDI specs.")] = Path("/var/run/cdi"),
+    driver_root: Annotated[Path, typer.Option(help="Where NVIDIA's driver is, on the host.")] = Path("/"),
+    host_root: Annotated[Path, typer.Option(help="Where this process sees the host's /.")] = Path("/"),
+    mock_state: Annotated[
+        Path | None, typer.Option(help="Offer the mock GPUs that the agent keeps here, not real ones.")
+    ] = None,
+    evict_escaped: Annotated[
+        bool,
+        typer.Option("--evict-escaped", help="Evict pods that get round the shim or exceed their slice."),
+    ] = False,
+    evict_unclaimed: Annotated[
+        bool, typer.Option("--evict-unclaimed", help="Evict pods that use a GPU without a claim to it.")
+    ] = False,
+    kubeconfig: Annotated[Path | None, typer.Option(help="By default, the pod's service account.")] = None,
+) -> None:
+    """Offer this node's GPUs to Kubernetes, and prepare claims for kubelet. The chart runs it."""
+    import asyncio
+    import logging
+
+    from gpuslice.agent.control import Breach
+    from gpuslice.plugin.run import Settings, run_until_stopped
+
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
+    evict = {Breach.BYPASSED: evict_escaped, Breach.EXCESS: evict_escaped, Breach.UNCLAIMED: evict_unclaimed}
+    settings = Settings(
+        node_name=node_name,
+        kubelet_directory=kubelet_dir.absolute(),
+        cdi_directory=cdi_dir.absolute(),
+        mock_state=mock_state and mock_state.absolute(),
+        kubeconfig=kubeconfig,
+        host_root=host_root.absolute(),
+        driver_root=driver_root,
+        evict=frozenset(breach for breach, asked in evict.items() if asked),
+    )
+    asyncio.run(run_until_stopped(settings))

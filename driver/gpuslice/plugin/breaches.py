@@ -1,0 +1,132 @@
+"""Speaks for the agent to Kubernetes: its findings become events and, if the admin asked, evictions."""
+
+import asyncio
+import logging
+import re
+from collections.abc import Collection
+from contextlib import suppress
+from pathlib import Path
+from typing import NoReturn
+
+from gpuslice.agent import control
+from gpuslice.agent.control import Breach, Finding
+from gpuslice.api.core import Pod
+from gpuslice.api.meta import Metadata, Object
+from gpuslice.kube.client import Client
+from gpuslice.kube.errors import ApiError, Conflict, NotFound
+from gpuslice.kube.informer import Informer
+from gpuslice.kube.kinds import CLAIMS, PODS
+from gpuslice.plugin import holdings
+from gpuslice.plugin.node import ThisNode
+from gpuslice.plugin.store import Store
+
+log = logging.getLogger(__name__)
+
+_REASONS = {
+    Breach.BYPASSED: "ShimBypassed",
+    Breach.EXCESS: "SliceExceeded",
+    Breach.UNCLAIMED: "UnclaimedGpuUse",
+}
+# The cgroupfs driver writes a pod's UID with dashes, and the systemd driver with underscores.
+_POD_UID = re.compile(r"pod([0-9a-f]{8}(?:[-_][0-9a-f]{4}){3}[-_][0-9a-f]{12})")
+_REMINDER_SECONDS = 1800  # Events are kept for an hour.
+
+
+class Reporter:
+    """Needs the agent's pid namespace, whose processes are in `proc`, to tell which pod a process is in."""
+
+    def __init__(
+        self,
+        client: Client,
+        node: ThisNode,
+        store: Store,
+        pods: Informer[Pod],
+        evict: Collection[Breach],
+        proc: Path,
+    ) -> None:
+        self._client = client
+        self._node = node
+        self._store = store
+        self._pods = pods
+        self._evict = evict
+        self._proc = proc
+        # A finding's figures change from one audit to the next, so it is known by who did what, and where.
+        self._quiet_until: dict[tuple[Breach, str, str | None, str], float] = {}
+
+    async def run(self, agent: Path, interval: float) -> NoReturn:
+        await self._pods.synced.wait()
+        while True:
+            with suppress(control.AgentUnavailable, control.AgentRefused):  # Upkeep logs these.
+                # Until the books are complete, a rightful user may look like a stranger.
+                for finding in (await control.status(agent)).findings if self._store.complete else ():
+                    await self.report(finding)
+            await asyncio.sleep(interval)
+
+    async def report(self, finding: Finding) -> None:
+        by_uid = {pod.metadata.uid: pod for pod in self._pods.objects.values()}
+        for uid in {self._pod_uid(pid, by_uid) for pid in finding.pids} or {""}:
+            pod = by_uid.get(uid)
+            if pod and finding.breach is Breach.UNCLAIMED and self._has_claim(pod, finding.gpu):
+                continue
+            if self._is_news((finding.breach, finding.gpu, finding.slice_id, uid)):
+                self._announce(finding, pod)
+            if pod and finding.breach in self._evict and _is_worth_evicting(pod):
+                await self._evict_pod(pod, finding)
+
+    def _pod_uid(self, pid: int, known: Collection[str]) -> str:
+        try:
+            cgroups = (self._proc / str(pid) / "cgroup").read_text(errors="replace")
+        except OSError:
+            return ""
+        # The outermost is the one that kubelet made. A container may name those below it as it likes.
+        uids = (found.replace("_", "-") for found in _POD_UID.findall(cgroups))
+        return next((uid for uid in uids if uid in known), "")
+
+    def _has_claim(self, pod: Pod, gpu: str) -> bool:
+        """With admin access, say, of which the agent is not told."""
+        names = holdings.claim_names(pod)
+        return any(
+            holding.uuid == gpu
+            for claim in self._store.claims.values()
+            if claim.namespace == pod.metadata.namespace and claim.name in names
+            for holding in claim.holdings
+        )
+
+    def _is_news(self, what: tuple[Breach, str, str | None, str]) -> bool:
+        now = asyncio.get_running_loop().time()
+        self._quiet_until = {key: until for key, until in self._quiet_until.items() if until > now}
+        if what in self._quiet_until:
+            return False
+        self._quiet_until[what] = now + _REMINDER_SECONDS
+        return True
+
+    def _announce(self, finding: Finding, pod: Pod | None) -> None:
+        reason = _REASONS[finding.breach]
+        claim = self._store.claims.get(holdings.claim_uid(finding.slice_id or ""))
+        if pod:
+            self._node.events.warn(PODS, pod, reason, finding.message)
+            self._node.warn(reason, f"pod {pod.key}: {finding.message}")
+        elif claim and claim.name:
+            subject = Object(metadata=Metadata(name=claim.name, namespace=claim.namespace, uid=claim.uid))
+            self._node.events.warn(CLAIMS, subject, reason, finding.message)
+            self._node.warn(reason, f"claim {claim.key}: {finding.message}")
+        else:
+            self._node.warn(reason, finding.message)
+
+    async def _evict_pod(self, pod: Pod, finding: Finding) -> None:
+        meta, reason = pod.metadata, _REASONS[finding.breach]
+        try:
+            await self._client.evict(meta.name, meta.namespace, uid=meta.uid)
+        except (NotFound, Conflict):
+            pass  # It has gone already.
+        except ApiError as error:  # A disruption budget, most likely. We ask again while the finding lasts.
+            self._node.events.warn(PODS, pod, "EvictionBlocked", f"not yet evicted for {reason}: {error}")
+        else:
+            log.warning("evicted pod %s: %s", pod.key, finding.message)
+            self._node.events.warn(PODS, pod, "Evicted", f"evicted by gpuslice for {reason} on {finding.gpu}")
+
+
+def _is_worth_evicting(pod: Pod) -> bool:
+    """Not one that is ending, nor a DaemonSet's or a static one, which would come straight back."""
+    owners = {owner.kind for owner in pod.metadata.owner_references if owner.controller}
+    return not pod.metadata.deletion_timestamp and owners.isdisjoint({"DaemonSet", "Node"})

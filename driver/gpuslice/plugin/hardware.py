@@ -1,0 +1,131 @@
+"""Real GPUs. Which files the driver consists of is NVIDIA's knowledge, so we ask its container toolkit."""
+
+import shutil
+import subprocess
+import tempfile
+import threading
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from gpuslice.gpu import nvml
+from gpuslice.gpu.discovery import Gpu, discover
+from gpuslice.plugin import cdi, files
+from gpuslice.plugin.errors import NotYet
+
+_TOOLKIT_SECONDS = 30
+_CUDA_NODES = ("/dev/nvidiactl", "/dev/nvidia-uvm")
+
+
+class Hardware:
+    """`driver_root` is a path on the host, whose file system we see at `host_root`. The methods block."""
+
+    def __init__(self, host_root: Path, driver_root: Path, programs: Path) -> None:
+        self._host_root = host_root
+        self._driver_root = self._seen(str(driver_root))
+        self._programs = programs
+        self._known: cdi.DriverFiles | None = None
+        self._one_at_a_time = threading.Lock()
+
+    def discover(self) -> tuple[Gpu, ...]:
+        nvml.load(self._driver_root)
+        return discover()
+
+    def driver_files(self, uuids: Collection[str]) -> cdi.DriverFiles:
+        """Raises `NotYet` unless they are complete and all exist.
+
+        The toolkit takes a second or more, so its answer is kept, but only while it passes that check. That
+        covers a node whose device files come late, a driver upgrade and new MIG instances.
+        """
+        with self._one_at_a_time:
+            if self._known is None or any(self._faults(self._known, uuids)):
+                self._known = self._generate()
+                if fault := next(self._faults(self._known, uuids), None):
+                    raise NotYet(fault)
+            return self._known
+
+    def _faults(self, driver: cdi.DriverFiles, uuids: Collection[str]) -> Iterator[str]:
+        mend = (
+            "if it lasts, run `nvidia-smi` and `nvidia-modprobe -u -c 0` on the node, which make such files"
+        )
+        for uuid in uuids:
+            if not driver.by_uuid.get(uuid, cdi.Edits()).device_nodes:
+                yield f"NVIDIA's container toolkit finds no device file for {uuid}: {mend}"
+        for path in _CUDA_NODES:
+            if all(node["path"] != path for node in driver.shared.device_nodes):
+                yield f"NVIDIA's container toolkit finds no {path}: {mend}"
+        if not any("/libcuda.so" in mount["containerPath"] for mount in driver.shared.mounts):
+            yield "NVIDIA's container toolkit finds no libcuda.so: check the chart's node.driverRoot"
+        for edits in (driver.shared, *(driver.by_uuid.get(uuid, cdi.Edits()) for uuid in uuids)):
+            for entry in (*edits.device_nodes, *edits.mounts):
+                if not self._seen(entry["hostPath"]).exists():
+                    yield f"the driver's file {entry['hostPath']} has gone from the node: check its install"
+
+    def _generate(self) -> cdi.DriverFiles:
+        # Hooks are run by the container runtime, on the host.
+        hook = files.install(_program("nvidia-cdi-hook"), self._programs)
+        dev_root = self._driver_root if (self._driver_root / "dev").is_dir() else self._host_root
+        with tempfile.TemporaryDirectory() as scratch:
+            output = Path(scratch, "spec.json")
+            _run(
+                _program("nvidia-ctk"),
+                "cdi",
+                "generate",
+                "--mode=nvml",
+                "--device-name-strategy=uuid",
+                f"--driver-root={self._driver_root}",
+                f"--dev-root={dev_root}",
+                f"--nvidia-cdi-hook-path={hook}",
+                "--format=json",
+                f"--output={output}",
+            )
+            try:
+                spec = msgspec.json.decode(output.read_bytes(), type=cdi.Spec)
+            except (OSError, msgspec.DecodeError) as error:
+                raise NotYet(f"nvidia-ctk wrote no CDI spec that we can read ({error})") from error
+        return cdi.DriverFiles(
+            shared=self._on_host(spec.container_edits),
+            by_uuid={device.name: self._on_host(device.container_edits) for device in spec.devices},
+            cdi_version=spec.cdi_version,
+        )
+
+    def _on_host(self, edits: cdi.Edits) -> cdi.Edits:
+        """The toolkit names files as we see them, and the runtime needs them as the host does."""
+
+        def moved(entry: dict[str, Any]) -> dict[str, Any]:
+            path = Path(entry.get("hostPath") or entry["path"])
+            if path.is_relative_to(self._host_root):
+                path = "/" / path.relative_to(self._host_root)
+            return entry | {"hostPath": str(path)}
+
+        return msgspec.structs.replace(
+            edits, device_nodes=tuple(map(moved, edits.device_nodes)), mounts=tuple(map(moved, edits.mounts))
+        )
+
+    def _seen(self, host_path: str) -> Path:
+        return self._host_root / host_path.lstrip("/")
+
+
+def _program(name: str) -> Path:
+    path = shutil.which(name)
+    if path is None:
+        raise NotYet(
+            f"the image lacks {name}, of NVIDIA's container toolkit: build it from deploy/Dockerfile"
+        )
+    return Path(path)
+
+
+def _run(*command: str | Path) -> None:
+    try:
+        done = subprocess.run(
+            command, capture_output=True, text=True, errors="replace", timeout=_TOOLKIT_SECONDS, check=False
+        )
+    except subprocess.TimeoutExpired as error:
+        raise NotYet(
+            f"nvidia-ctk did not end in {_TOOLKIT_SECONDS} s: check the GPUs with nvidia-smi"
+        ) from error
+    if done.returncode:
+        last_words = done.stderr.strip().rpartition("\n")[2]
+        raise NotYet(f"nvidia-ctk failed ({last_words}): check the driver, and the chart's node.driverRoot")

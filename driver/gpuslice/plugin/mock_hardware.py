@@ -1,0 +1,44 @@
+"""Mock GPUs, for which two libraries and a file for each device stand in for NVIDIA's driver."""
+
+from collections.abc import Collection
+from pathlib import Path
+
+from gpuslice.api.errors import GpusliceError
+from gpuslice.gpu import mock
+from gpuslice.gpu.discovery import Gpu, discover
+from gpuslice.plugin import cdi, files
+from gpuslice.plugin.errors import NotYet
+
+# Searched with no environment and no cache: the first by Debian's loader, the second by Red Hat's.
+_LIBRARY_DIRECTORIES = (Path("/usr/lib"), Path("/usr/lib64"))
+
+
+class MockHardware:
+    """Finds the mock GPUs in `state`, and makes none: as with real ones, they may come after we start."""
+
+    def __init__(self, state: Path, programs: Path) -> None:
+        self._state = state
+        libraries = [files.install(mock.library(name), programs) for name in mock.LIBRARIES]
+        self._shared = cdi.Edits(
+            mounts=tuple(
+                cdi.mount(library, directory / library.name)
+                for library in libraries
+                for directory in _LIBRARY_DIRECTORIES
+            )
+        )
+        mock.activate(state)
+
+    def discover(self) -> tuple[Gpu, ...]:
+        return discover(mock.sysfs(self._state))
+
+    def driver_files(self, uuids: Collection[str]) -> cdi.DriverFiles:
+        return cdi.DriverFiles(shared=self._shared, by_uuid={uuid: self._device(uuid) for uuid in uuids})
+
+    def _device(self, uuid: str) -> cdi.Edits:
+        try:
+            paths = mock.device_files(self._state, uuid)
+        except GpusliceError as error:
+            raise NotYet(str(error)) from error
+        return cdi.Edits(
+            mounts=tuple(cdi.mount(path, mock.DEFAULT_STATE / path.name, writable=True) for path in paths)
+        )

@@ -1,0 +1,163 @@
+"""Prepares and unprepares claims.
+
+A claim is booked in the checkpoint before anything is made for it, and leaves the checkpoint last. So after a
+crash at any step the books hold all that may exist, and repeating the call, or `upkeep`, finishes the job.
+Locks are by claim: one that is stalled holds up no other.
+"""
+
+import asyncio
+import logging
+import re
+from contextlib import suppress
+from pathlib import Path
+from weakref import WeakValueDictionary
+
+from gpuslice.agent import control
+from gpuslice.api.errors import BadInput
+from gpuslice.api.resource import ResourceClaim
+from gpuslice.kube.client import Client
+from gpuslice.kube.errors import NotFound, Unavailable
+from gpuslice.kube.kinds import CLAIMS
+from gpuslice.plugin import cdi, holdings
+from gpuslice.plugin.errors import NotYet
+from gpuslice.plugin.holdings import Holding, PreparedClaim
+from gpuslice.plugin.node import ThisNode
+from gpuslice.plugin.store import Store
+
+log = logging.getLogger(__name__)
+
+_UID = re.compile(r"[A-Za-z0-9][A-Za-z0-9-]{0,127}")  # It becomes part of file names.
+_API_SECONDS = 5
+_FIRST_WAIT, _LONGEST_WAIT = 0.05, 1.0
+
+
+class Preparer:
+    def __init__(self, client: Client, node: ThisNode, store: Store, agent: Path, patience: float) -> None:
+        self._client = client
+        self._node = node
+        self._store = store
+        self._agent = agent
+        self._patience = patience
+        self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+
+    def lock(self, uid: str) -> asyncio.Lock:
+        return self._locks.setdefault(uid, asyncio.Lock())
+
+    async def prepare(self, namespace: str, name: str, uid: str) -> PreparedClaim:
+        """Idempotent, and it puts back any file that has gone missing.
+
+        Kubelet takes a minute or more to try again, so trouble that may pass is waited out here.
+        """
+        if not _UID.fullmatch(uid):
+            raise BadInput(f"{uid[:80]!r} is not a UID")
+        clock = asyncio.get_running_loop().time
+        deadline, wait = clock() + self._patience, _FIRST_WAIT
+        async with self.lock(uid):
+            while True:
+                try:
+                    prepared = await self._book(namespace, name, uid)
+                    await self.provide(prepared)
+                    return prepared
+                except (NotYet, Unavailable, control.AgentUnavailable):
+                    if clock() + wait > deadline:
+                        raise
+                await asyncio.sleep(wait)
+                wait = min(wait * 2, _LONGEST_WAIT)
+
+    async def unprepare(self, uid: str) -> None:
+        """Idempotent, and needs neither the API server nor the agent: a pod cannot end until it succeeds."""
+        if _UID.fullmatch(uid):
+            async with self.lock(uid):
+                await self.release(uid)
+
+    async def provide(self, prepared: PreparedClaim) -> None:
+        """Makes a booked claim's slices and CDI spec exist. The caller holds its lock."""
+        uuids = {holding.uuid for holding in prepared.holdings}
+        driver = await asyncio.to_thread(self._node.driver.driver_files, uuids)
+        devices = {}
+        for holding in prepared.holdings:
+            # The shim goes with the device, not the claim: a container may name only a whole GPU's request.
+            mounts = [cdi.mount(Path(m.host), Path(m.container)) for m in await self._tell_agent(holding)]
+            devices[holding.id] = cdi.with_mounts(driver.by_uuid[holding.uuid], mounts)
+        if devices:
+            await self._store.write_spec(prepared.uid, cdi.encode(driver, devices))
+
+    async def release(self, uid: str) -> None:
+        """Undoes `provide`, and frees the room. The caller holds the claim's lock."""
+        await self._store.remove_spec(uid)
+        prepared = self._store.claims.get(uid)
+        if prepared is None:
+            return
+        with suppress(control.AgentUnavailable):  # Upkeep tells it when it is back.
+            for holding in prepared.holdings:
+                await control.remove_slice(self._agent, holding.id)
+        del self._store.claims[uid]
+        log.info("unprepared claim %s (%s)", prepared.key, uid)
+        try:
+            await self._store.save()
+        except OSError as error:
+            # A full disk must not keep pods from ending. At worst the entry returns, and is swept.
+            log.error("cannot save the checkpoint: %s", error)
+
+    async def _book(self, namespace: str, name: str, uid: str) -> PreparedClaim:
+        if not self._store.complete:
+            raise NotYet(
+                "the plugin is still finding its GPUs and what runs on them: if this lasts, see its log"
+            )
+        prepared = self._store.claims.get(uid)
+        try:
+            claim = await self._fetch(namespace, name, uid)
+        except Unavailable:
+            if prepared is None or not prepared.name:
+                raise
+        else:
+            if prepared is None or not prepared.matches(claim):
+                await self.release(uid)
+                prepared = self._admit(claim)
+        await self._store.save()
+        return prepared
+
+    def _admit(self, claim: ResourceClaim) -> PreparedClaim:
+        """Checks and books in one step of the event loop, so two claims cannot both take the last room."""
+        holdings.require_on_node(claim, self._node.name)
+        prepared = holdings.resolve(claim, self._node.offers)
+        holdings.require_room(prepared, self._store.claims.values(), self._node.offers)
+        self._store.claims[prepared.uid] = prepared
+        log.info("preparing claim %s (%s): %s", prepared.key, prepared.uid, prepared.holdings)
+        for holding in prepared.holdings:
+            if holding.kind == "mig" and holding.limit is not None:
+                message = (
+                    f"computeLimit has no effect on {holding.device}, a MIG instance, which it holds whole"
+                )
+                self._node.events.warn(CLAIMS, claim, "LimitIgnored", message)
+        return prepared
+
+    async def _fetch(self, namespace: str, name: str, uid: str) -> ResourceClaim:
+        try:
+            async with asyncio.timeout(_API_SECONDS):
+                claim = await self._client.get(CLAIMS, name, namespace)
+        except TimeoutError:
+            raise Unavailable(f"the API server did not answer in {_API_SECONDS} s") from None
+        except NotFound:
+            raise BadInput("it has been deleted: create it and its pod again") from None
+        if claim.metadata.uid != uid:
+            raise BadInput("it has been replaced by another of the same name: create its pod again")
+        return claim
+
+    async def _tell_agent(self, holding: Holding) -> tuple[control.Mount, ...]:
+        if not holding.known_to_agent:
+            return ()
+        wanted = control.Slice(
+            id=holding.id,
+            gpu=holding.uuid,
+            memory=holding.memory,
+            compute=holding.compute,
+            limit=holding.limit,
+            shim=holding.kind == "slice",
+        )
+        try:
+            return await control.add_slice(self._agent, wanted)
+        except control.AgentUnavailable:
+            if wanted.shim:
+                raise
+            return ()  # A whole GPU runs without the agent. Upkeep tells it when it is back.

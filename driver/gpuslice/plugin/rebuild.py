@@ -1,0 +1,83 @@
+"""Makes the node's books anew, after a reboot or a lost checkpoint. Starting empty would overbook."""
+
+import logging
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+
+from gpuslice.agent import control
+from gpuslice.api.core import Pod
+from gpuslice.api.errors import BadInput
+from gpuslice.api.resource import ResourceClaim
+from gpuslice.kube.client import Client
+from gpuslice.kube.errors import NotFound
+from gpuslice.kube.kinds import CLAIMS
+from gpuslice.plugin import holdings
+from gpuslice.plugin.errors import NotYet
+from gpuslice.plugin.holdings import Holding, PreparedClaim
+from gpuslice.plugin.node import ThisNode
+from gpuslice.plugin.store import Store
+
+log = logging.getLogger(__name__)
+
+
+async def rebuild(
+    client: Client, node: ThisNode, store: Store, pods: Iterable[Pod], slices: Iterable[control.SliceUse]
+) -> None:
+    """From the claims of the node's pods, and from the agent's slices. On `ApiError`, nothing has changed."""
+    running, others = set[tuple[str, str]](), set[tuple[str, str]]()
+    for pod in pods:
+        if not pod.finished:
+            names = {(pod.metadata.namespace, name) for name in holdings.claim_names(pod)}
+            started = pod.status.phase == "Running" and not pod.metadata.deletion_timestamp
+            (running if started else others).update(names)
+    claims = []
+    for namespace, name in sorted(running | others):
+        with suppress(NotFound):
+            claims.append(await client.get(CLAIMS, name, namespace))
+
+    # A spec shows that a claim was prepared. A reboot wipes the specs, but leaves the pods Running.
+    with_specs = store.claims_with_specs()
+    books: dict[str, PreparedClaim] = {}
+    for claim in claims:
+        meta = claim.metadata
+        if holdings.our_results(claim) and (meta.uid in with_specs or (meta.namespace, meta.name) in running):
+            _enter(books, claim, node)
+    store.claims = {claim.uid: claim for claim in _still_in_use(slices)} | books
+    store.complete = True
+    log.info("rebuilt the checkpoint, with %d claims", len(store.claims))
+
+
+def _enter(books: dict[str, PreparedClaim], claim: ResourceClaim, node: ThisNode) -> None:
+    try:
+        holdings.require_on_node(claim, node.name)
+        prepared = holdings.resolve(claim, node.offers)
+        holdings.require_room(prepared, books.values(), node.offers)
+    except (BadInput, NotYet) as error:
+        log.warning("claim %s is left out of the rebuilt checkpoint: %s", claim.key, error)
+    else:
+        books[prepared.uid] = prepared
+
+
+def _still_in_use(slices: Iterable[control.SliceUse]) -> Iterator[PreparedClaim]:
+    """Only the agent knows of a force-deleted pod that is slow to end. Such a claim has no name."""
+    by_claim: dict[str, list[control.SliceUse]] = {}
+    for use in slices:
+        by_claim.setdefault(holdings.claim_uid(use.slice.id), []).append(use)
+    for uid, uses in by_claim.items():
+        if any(use.pids for use in uses):
+            yield PreparedClaim(
+                uid=uid, namespace="", name="", holdings=tuple(_holding(use.slice) for use in uses)
+            )
+
+
+def _holding(held: control.Slice) -> Holding:
+    return Holding(
+        id=held.id,
+        kind="slice" if held.shim else "whole",
+        request="",
+        device="",
+        uuid=held.gpu,
+        memory=held.memory,
+        compute=held.compute,
+        limit=held.limit,
+    )
