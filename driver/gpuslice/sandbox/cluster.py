@@ -27,16 +27,21 @@ class Cluster:
     programs: Path
     """The folder that holds kubectl and helm."""
 
+    @property
+    def cache(self) -> Path:
+        """Where kubectl keeps what it learns, instead of the user's home."""
+        return self.kubeconfig.parent / "kubectl-cache"
+
     def command(self, *args: str | Path) -> list[str | Path]:
         """A kubectl command line for this cluster, whatever the environment names."""
-        cache = self.kubeconfig.parent / "kubectl-cache"
-        return [self.programs / "kubectl", "--kubeconfig", self.kubeconfig, "--cache-dir", cache, *args]
+        return [self.programs / "kubectl", "--kubeconfig", self.kubeconfig, "--cache-dir", self.cache, *args]
 
     def kubectl(self, *args: str | Path, stdin: str = "") -> str:
-        return _output(self.command(*args), f"kubectl {' '.join(map(str, args[:6]))}", stdin)
+        return output(self.command(*args), f"kubectl {' '.join(map(str, args[:6]))}", stdin)
 
     def helm(self, *args: str | Path) -> str:
-        return _output([self.programs / "helm", "--kubeconfig", self.kubeconfig, *args], f"helm {args[0]}")
+        command = [self.programs / "helm", "--kubeconfig", self.kubeconfig, *args]
+        return output(command, f"helm {args[0]}", KUBECACHEDIR=str(self.cache))
 
     def get(self, *args: str) -> Any:
         """What `kubectl get` finds: one object if it was named, else the list of them."""
@@ -58,9 +63,9 @@ class Cluster:
         wait_for(lambda: self.kubectl(*account), f"the default service account of namespace {name}")
 
 
-def _output(command: list[str | Path], what: str, stdin: str = "") -> str:
+def output(command: list[str | Path], what: str, stdin: str = "", **variables: str) -> str:
     # HELM_KUBEAPISERVER and its kind would outrank the kubeconfig, and send us to another cluster.
-    env = {k: v for k, v in os.environ.items() if not k.startswith(("HELM_", "KUBERNETES_"))}
+    env = {k: v for k, v in os.environ.items() if not k.startswith(("HELM_", "KUBERNETES_"))} | variables
     try:
         done = subprocess.run(
             command, input=stdin, capture_output=True, text=True, env=env, timeout=TIMEOUT, check=False

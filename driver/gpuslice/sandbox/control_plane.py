@@ -51,11 +51,11 @@ class ControlPlane(Cluster):
 
 @contextmanager
 def control_plane(
-    directory: Path, options: Options | None = None, *, node_address: str = ""
+    directory: Path, options: Options | None = None, *, own_network: bool = False
 ) -> Iterator[ControlPlane]:
     """Runs a control plane out of `directory` until the block ends. Pods can be made at once.
 
-    It listens on free loopback ports, so several can run side by side. With `node_address`, the caller
+    It listens on free loopback ports, so several can run side by side. With `own_network`, the caller
     has a network namespace of its own, and the API server takes port 443 of all its addresses.
     """
     options = options or Options()
@@ -63,7 +63,7 @@ def control_plane(
     directory.mkdir(parents=True, exist_ok=True)
     pki = directory / "pki"
     authority = Authority(pki, "cluster")
-    port = 443 if node_address else free_port()
+    port = 443 if own_network else free_port()
     server = f"https://127.0.0.1:{port}"
     admin = authority.kubeconfig(directory / "admin.kubeconfig", server, "admin", "system:masters")
     gates = "--feature-gates=" + ",".join(f"{name}={str(on).lower()}" for name, on in options.gates.items())
@@ -81,7 +81,7 @@ def control_plane(
 
         etcd, storage = _etcd_flags(directory)
         start("etcd", *etcd)
-        start("kube-apiserver", *storage, *_api_flags(authority, port, node_address), gates)
+        start("kube-apiserver", *storage, *_api_flags(authority, port, own_network), gates)
         tls = ssl.create_default_context(cafile=authority.certificate)
         tls.load_cert_chain(pki / "admin.crt", pki / "admin.key")
         processes.wait_for(lambda: answers(f"{server}/readyz", tls), "the API server")
@@ -138,15 +138,15 @@ def _etcd_flags(directory: Path) -> tuple[Command, Command]:
     ]
 
 
-def _api_flags(authority: Authority, port: int, node_address: str) -> Command:
-    hosts = ["127.0.0.1", SERVICE_ADDRESS, "kubernetes.default.svc", *filter(None, [node_address])]
+def _api_flags(authority: Authority, port: int, own_network: bool) -> Command:
+    hosts = ["127.0.0.1", SERVICE_ADDRESS, "kubernetes.default.svc"]
     certificate, key = authority.issue("kube-apiserver", hosts=hosts)
     to_kubelet, to_kubelet_key = authority.issue("kubelet-client", group="system:masters")
     _, signing_key = authority.issue("service-accounts")
     return [
-        f"--bind-address={'0.0.0.0' if node_address else '127.0.0.1'}",
+        f"--bind-address={'0.0.0.0' if own_network else '127.0.0.1'}",
         f"--secure-port={port}",
-        f"--advertise-address={node_address or SERVICE_ADDRESS}",  # It refuses to advertise loopback.
+        f"--advertise-address={SERVICE_ADDRESS}",  # It refuses to advertise loopback.
         f"--tls-cert-file={certificate}",
         f"--tls-private-key-file={key}",
         f"--client-ca-file={authority.certificate}",

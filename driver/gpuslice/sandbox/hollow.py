@@ -53,14 +53,21 @@ class Hollow(msgspec.Struct, frozen=True, kw_only=True):
 
 
 @contextmanager
-def hollow_nodes(plane: ControlPlane, nodes: Hollow) -> Iterator[Processes]:
-    """Yields when the nodes and their slices exist, and deletes them when the block ends.
+def hollow_nodes(plane: ControlPlane, nodes: Hollow, *, delete: bool = True) -> Iterator[Processes]:
+    """Yields when the nodes and their slices exist, and with `delete` removes them when the block ends.
 
     A pod bound to one turns Running and Ready, and goes at once when it is deleted.
     """
     mock_spec.parse(nodes.gpus)  # A bad one is the caller's error, not a line in a log.
     name = f"nodes-{nodes.prefix}"
-    command = [sys.executable, "-m", __name__, str(plane.kubeconfig), msgspec.json.encode(nodes).decode()]
+    command = [
+        sys.executable,
+        "-P",
+        "-m",
+        __name__,
+        str(plane.kubeconfig),
+        msgspec.json.encode(nodes).decode(),
+    ]
     with Processes(plane.directory / "logs") as processes:
         processes.log(name).unlink(missing_ok=True)
         processes.start(name, command)
@@ -71,10 +78,14 @@ def hollow_nodes(plane: ControlPlane, nodes: Hollow) -> Iterator[Processes]:
             yield processes
         finally:
             processes.stop(name)
-            with suppress(CommandFailed):  # The control plane may have gone first.
-                for kind in (kinds.SLICES, kinds.NODES, _LEASES):
-                    path = kind.path("kube-node-lease" if kind is _LEASES else "")
-                    plane.kubectl("delete", "--raw", f"{path}?labelSelector={_GROUP}={nodes.prefix}")
+            if delete:
+                _delete(plane, nodes)
+
+
+def _delete(plane: ControlPlane, nodes: Hollow) -> None:
+    with suppress(CommandFailed):  # A test may have stopped the control plane.
+        for path in (kinds.SLICES.path(), kinds.NODES.path(), _LEASES.path("kube-node-lease")):
+            plane.kubectl("delete", "--raw", f"{path}?labelSelector={_GROUP}={nodes.prefix}")
 
 
 def as_discovered(spec: str, seed: str) -> Iterator[Gpu]:

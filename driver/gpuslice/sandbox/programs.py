@@ -79,7 +79,7 @@ def _prefix(name: str, *packages: str) -> Path:
                 "the sandbox fetches its programs with py-rattler, which is not installed. "
                 "Install gpuslice with its `sandbox` extra."
             )
-        if subprocess.run([sys.executable, "-m", __name__, prefix, *packages], check=False).returncode:
+        if subprocess.run([sys.executable, "-P", "-m", __name__, prefix, *packages], check=False).returncode:
             raise Unavailable(
                 f"could not fetch {', '.join(packages)} from conda-forge, for the reason above. "
                 "Check the network, and that conda-forge has that version for this kind of machine."

@@ -1,0 +1,84 @@
+"""`gpuslice sandbox`: a real local cluster with mock GPUs."""
+
+import shlex
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+app = typer.Typer()
+sandbox = typer.Typer(no_args_is_help=True, help="Try gpuslice on a real local cluster with mock GPUs.")
+app.add_typer(sandbox, name="sandbox")
+
+StateDir = Annotated[
+    Path | None,
+    typer.Option(
+        help="The sandbox's own folder; give each sandbox another.",
+        show_default="/var/lib/gpuslice-sandbox for root, else ~/.local/state/gpuslice/sandbox",
+    ),
+]
+
+
+@sandbox.command("up")
+def up(
+    state_dir: StateDir = None,
+    gpus: Annotated[str, typer.Option(help="The mock GPUs of each node.")] = "2xA100,2xL4",
+    nodes: Annotated[
+        int | None,
+        typer.Option(min=0, max=16, help="Nodes that run containers; they need root.", show_default="2"),
+    ] = None,
+    hollow_nodes: Annotated[
+        int | None,
+        typer.Option(min=0, max=5000, help="Nodes that run pods on paper.", show_default="2 if no others"),
+    ] = None,
+    kubernetes_version: Annotated[
+        str | None, typer.Option(help="One that conda-forge has.", show_default="the one we test")
+    ] = None,
+    settings: Annotated[
+        list[str] | None, typer.Option("--set", metavar="NAME=VALUE", help="A Helm value; may be repeated.")
+    ] = None,
+) -> None:
+    """Start a cluster, install gpuslice in it, and print how to reach it."""
+    from gpuslice.gpu import mock_spec
+    from gpuslice.sandbox import lifecycle, programs, report, state
+
+    mock_spec.parse(gpus)
+    if nodes is None:
+        lack = lifecycle.why_no_real_nodes()
+        if lack:
+            report.note(f"Only hollow nodes, which run no containers, because {lack}")
+        nodes = 0 if lack else 2
+    shape = lifecycle.Shape(
+        nodes=nodes,
+        hollow_nodes=(0 if nodes else 2) if hollow_nodes is None else hollow_nodes,
+        gpus=gpus,
+        kubernetes=kubernetes_version or programs.KUBERNETES_VERSION,
+        settings=tuple(settings or ()),
+    )
+    with lifecycle.running(state_dir or state.default_directory(), shape, report.step, keep=True) as started:
+        report.note("The sandbox is up. To use it, with the kubectl and helm that it fetched:")
+        typer.echo(report.exports(started))
+        report.note(f"To remove it: {report.down_command(started)}")
+
+
+@sandbox.command("down")
+def down(state_dir: StateDir = None) -> None:
+    """Stop the cluster and remove all of it. What was fetched stays in the cache."""
+    from gpuslice.sandbox import lifecycle, report, state
+
+    directory = state_dir or state.default_directory()
+    if lifecycle.down(directory):
+        report.note("The sandbox is gone.")
+    else:
+        report.note(f"There is no sandbox in {shlex.quote(str(directory))}.")
+
+
+@sandbox.command("demo")
+def demo(
+    keep: Annotated[bool, typer.Option("--keep", help="Leave the cluster up afterwards.")] = False,
+    state_dir: StateDir = None,
+) -> None:
+    """Show pods packed onto one GPU, each held to its memory and its share of time."""
+    from gpuslice.sandbox import demo, state
+
+    demo.run(state_dir or state.default_directory(), keep=keep)

@@ -1,0 +1,108 @@
+"""Gives each node a cgroup of its own in every hierarchy, which the node then sees as the root.
+
+Nothing is written to a cgroup that we did not make.
+"""
+
+import errno
+import os
+import time
+from pathlib import Path, PurePosixPath
+
+import msgspec
+
+from gpuslice.api.errors import GpusliceError
+from gpuslice.sandbox.programs import Unavailable
+
+PREFIX = "gpuslice-"
+ROOT = Path("/sys/fs/cgroup")
+_NEEDED = frozenset({"cpu", "memory", "pids"})
+
+
+class Parent(msgspec.Struct, frozen=True):
+    """Where nodes' cgroups go in one hierarchy. `hierarchy` is its folder under ROOT: none with pure v2."""
+
+    hierarchy: str
+    path: str
+
+
+class NotDelegated(Unavailable):
+    """cgroup v2 has not been told to hand down the controllers that kubelet needs."""
+
+
+def parents(process: Path = Path("/proc/self"), root: Path = ROOT) -> tuple[Parent, ...]:
+    """With v1, the caller's own cgroups, so that its limits cover the nodes."""
+    memberships = [line.split(":", 2)[1:] for line in (process / "cgroup").read_text().splitlines()]
+    found = {}
+    for line in (process / "mountinfo").read_text().splitlines():
+        mount, _, source = line.partition(" - ")
+        shown, point = mount.split()[3:5]
+        kind, options = source.split()[0], source.split()[-1].split(",")
+        if kind not in ("cgroup", "cgroup2") or not Path(point).is_relative_to(root):
+            continue
+        for controllers, own in memberships:
+            belongs = controllers.split(",")[0] in options if kind == "cgroup" else not controllers
+            if belongs and PurePosixPath(own).is_relative_to(shown):
+                found[Path(point)] = Path(point, PurePosixPath(own).relative_to(shown))
+    if root in found:
+        found = {root: _delegating(found[root], root)}
+    if not found or not all(os.access(path, os.W_OK) for path in found.values()):
+        raise Unavailable(f"real nodes need to write under {root}. In a container, make it a privileged one.")
+    return tuple(Parent("" if point == root else point.name, str(path)) for point, path in found.items())
+
+
+def _delegating(own: Path, root: Path) -> Path:
+    """A v2 cgroup with processes in it hands down no controllers, so take the nearest above that does."""
+    for path in (own, *own.parents):
+        if (
+            path.is_relative_to(root)
+            and set((path / "cgroup.subtree_control").read_text().split()) >= _NEEDED
+        ):
+            return path
+    raise NotDelegated(
+        f"real nodes need the cpu, memory and pids controllers, and no cgroup from {own} up hands them down. "
+        f"Add them to {root}/cgroup.subtree_control."
+    )
+
+
+def join(parent: Parent, name: str) -> Path:
+    """Makes the cgroup if need be, and moves this process into it."""
+    path = Path(parent.path, name)
+    _remove_tree(path)  # What a node left before it was restarted.
+    path.mkdir()
+    if parent.hierarchy and (path / "cpuset.mems").exists():  # A v1 cpuset starts with nothing in it.
+        for file in ("cpuset.cpus", "cpuset.mems"):
+            (path / file).write_text((path.parent / file).read_text())
+    (path / "cgroup.procs").write_text("0")
+    return path
+
+
+def hand_down(path: Path) -> None:
+    """With v2, steps aside into a leaf, so that the node's root may give its controllers to pods."""
+    (path / "init").mkdir()
+    (path / "init" / "cgroup.procs").write_text("0")
+    controllers = (path / "cgroup.controllers").read_text().split()
+    (path / "cgroup.subtree_control").write_text(" ".join(f"+{name}" for name in controllers))
+
+
+def remove(parents: tuple[Parent, ...], names: list[str], timeout: float = 60) -> None:
+    """Waits for the processes in them, which are already dying. Those that do not exist are no error."""
+    deadline = time.monotonic() + timeout
+    for path in (Path(parent.path, name) for parent in parents for name in names):
+        if not (path.name.startswith(PREFIX) and path.resolve().is_relative_to(ROOT)):
+            raise GpusliceError(f"{path} is not a cgroup of the sandbox, so it is left alone")
+        while True:
+            try:
+                _remove_tree(path)
+                break
+            except OSError as error:
+                if error.errno != errno.EBUSY or time.monotonic() > deadline:
+                    raise GpusliceError(f"cannot remove the cgroup {path}: {error.strerror}") from error
+                time.sleep(0.1)
+
+
+def _remove_tree(path: Path) -> None:
+    for folder, _, _ in os.walk(path, topdown=False):
+        try:
+            Path(folder).rmdir()
+        except FileNotFoundError:
+            continue

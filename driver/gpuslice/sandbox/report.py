@@ -1,0 +1,49 @@
+"""What the sandbox tells its user. Progress goes to standard error, so that `eval` can take the rest."""
+
+import os
+import shlex
+import shutil
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+
+from rich.console import Console
+from rich.text import Text
+
+from gpuslice.sandbox.state import State, default_directory
+
+_console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+
+def note(text: str) -> None:
+    _console.print(text)
+
+
+@contextmanager
+def step(what: str) -> Iterator[None]:
+    """A spinner on a terminal, and in a log a line when it starts."""
+    started = time.monotonic()
+    if not _console.is_terminal:
+        note(f"{what} ...")
+    with _console.status(Text(what)) if _console.is_terminal else nullcontext():
+        yield
+    if _console.is_terminal:
+        _console.print(f"{what} ({time.monotonic() - started:.0f} s)", style="dim")
+
+
+def exports(state: State) -> str:
+    kubeconfig, programs = (
+        shlex.quote(str(path)) for path in (state.cluster.kubeconfig, state.cluster.programs)
+    )
+    return f'export KUBECONFIG={kubeconfig}\nexport PATH={programs}:"$PATH"'
+
+
+def down_command(state: State) -> str:
+    """As it must be typed here: gpuslice may be in a virtual environment that is not active."""
+    script = Path(sys.executable).with_name("gpuslice")
+    sudo = ["sudo"] if "SUDO_UID" in os.environ and os.geteuid() == 0 else []
+    plain = not script.exists() or (not sudo and shutil.which("gpuslice") == str(script))
+    where = [] if state.directory == default_directory().resolve() else ["--state-dir", str(state.directory)]
+    return shlex.join([*sudo, "gpuslice" if plain else str(script), "sandbox", "down", *where])
