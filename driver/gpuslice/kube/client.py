@@ -159,7 +159,7 @@ class Client:
     async def watch(
         self, kind: Kind[T], since: str, namespace: str = "", *, fields: str = "", labels: str = ""
     ) -> AsyncGenerator[Change[T], None]:
-        """Changes after version `since`, until the server ends the watch. Raises `Expired` if it is too old."""
+        """Changes after version `since`, until the server ends the watch. `Expired` if it is too old."""
         path = kind.path(namespace)
         query = {
             "watch": "true",

@@ -49,7 +49,7 @@ def load_credentials(kubeconfig: Path | str | None, context: str | None) -> Cred
 
 def _tls(configuration: Any) -> ssl.SSLContext:
     tls = ssl.create_default_context(cafile=configuration.ssl_ca_cert)
-    # Python 3.13 asks for certificate extensions that many clusters' authorities lack and kubectl does not need.
+    # Python 3.13 asks for extensions that many clusters' authorities lack, and that kubectl does without.
     tls.verify_flags &= ~ssl.VERIFY_X509_STRICT
     if not configuration.verify_ssl:
         tls.check_hostname = False

@@ -4,11 +4,11 @@ import asyncio
 import logging
 import time
 from collections import OrderedDict
-from datetime import UTC, datetime
 from typing import Any, NoReturn
 
 from gpuslice.api.meta import Object
 from gpuslice.kube.client import Client
+from gpuslice.kube.clock import timestamp
 from gpuslice.kube.errors import ApiError, Unavailable
 from gpuslice.kube.kinds import EVENTS, Kind
 
@@ -22,7 +22,7 @@ _LONGEST_MESSAGE = 1024
 
 
 class Recorder:
-    """The same words on the same object are written once in ten minutes. Events are dropped, never waited for."""
+    """Writes the same words on the same object once in ten minutes. Drops events rather than wait."""
 
     def __init__(self, client: Client, component: str, host: str = "") -> None:
         self._client = client
@@ -62,7 +62,7 @@ class Recorder:
         self._said.move_to_end(words)
         if len(self._said) > _REMEMBERED:
             self._said.popitem(last=False)
-        stamp = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+        stamp = timestamp()
         self._backlog.put_nowait(
             {
                 "metadata": {"name": f"{meta.name[:200].rstrip('.-')}.{time.time_ns():x}"},

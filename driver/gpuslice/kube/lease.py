@@ -10,11 +10,11 @@ import logging
 import secrets
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
-from datetime import UTC, datetime
 from typing import Any, NoReturn
 
 from gpuslice.api.meta import Object, Struct
 from gpuslice.kube.client import Client
+from gpuslice.kube.clock import timestamp
 from gpuslice.kube.errors import ApiError, Conflict, NotFound
 from gpuslice.kube.kinds import Kind
 
@@ -85,7 +85,7 @@ class Election:
                         "holderIdentity": term,
                         "leaseDurationSeconds": self._seconds,
                         "leaseTransitions": lease.spec.lease_transitions + 1,
-                        "acquireTime": _now(),
+                        "acquireTime": timestamp(),
                     }
                     await self._write(lease, spec)
                     return
@@ -127,10 +127,6 @@ class Election:
     async def _write(self, lease: Lease, spec: dict[str, Any]) -> None:
         change = {
             "metadata": {"resourceVersion": lease.metadata.resource_version},
-            "spec": {**spec, "renewTime": _now()},
+            "spec": {**spec, "renewTime": timestamp()},
         }
         await self._client.patch(LEASES, self._name, change, self._namespace)
-
-
-def _now() -> str:
-    return datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")

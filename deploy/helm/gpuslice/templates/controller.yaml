@@ -1,0 +1,77 @@
+{{- if .Values.controller.enabled }}
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: gpuslice-controller
+  namespace: {{ .Release.Namespace }}
+  labels:
+    {{- include "gpuslice.labels" . | nindent 4 }}
+spec:
+  replicas: {{ .Values.controller.replicas }}
+  selector:
+    matchLabels:
+      {{- include "gpuslice.selector" "controller" | nindent 6 }}
+  template:
+    metadata:
+      labels:
+        {{- include "gpuslice.selector" "controller" | nindent 8 }}
+    spec:
+      serviceAccountName: gpuslice-controller
+      {{- with .Values.controller.priorityClassName }}
+      priorityClassName: {{ . | quote }}
+      {{- end }}
+      {{- with .Values.image.pullSecrets }}
+      imagePullSecrets: {{ toJson . }}
+      {{- end }}
+      nodeSelector: {{ toJson .Values.controller.nodeSelector }}
+      tolerations: {{ toJson .Values.controller.tolerations }}
+      affinity:
+        podAntiAffinity:
+          preferredDuringSchedulingIgnoredDuringExecution:
+          - weight: 100
+            podAffinityTerm:
+              topologyKey: kubernetes.io/hostname
+              labelSelector:
+                matchLabels:
+                  {{- include "gpuslice.selector" "controller" | nindent 18 }}
+      securityContext:
+        runAsNonRoot: true
+        runAsUser: 65532
+        runAsGroup: 65532
+        seccompProfile: {type: RuntimeDefault}
+      containers:
+      - name: controller
+        {{- include "gpuslice.image" . | nindent 8 }}
+        command:
+        - gpuslice
+        - controller
+        - --namespace={{ .Release.Namespace }}
+        - {{ printf "--placement=%s" .Values.controller.placement | quote }}
+        {{- range .Values.controller.otherDrivers }}
+        - {{ printf "--other-driver=%s" . | quote }}
+        {{- end }}
+        ports:
+        - {name: webhook, containerPort: 9443}
+        startupProbe:
+          httpGet: {scheme: HTTPS, port: webhook, path: /readyz}
+          periodSeconds: 1
+          failureThreshold: 300
+        readinessProbe:
+          httpGet: {scheme: HTTPS, port: webhook, path: /readyz}
+          periodSeconds: 5
+          timeoutSeconds: 5
+        livenessProbe:
+          httpGet: {scheme: HTTPS, port: webhook, path: /healthz}
+          timeoutSeconds: 10
+        resources: {{ toJson .Values.controller.resources }}
+        securityContext:
+          allowPrivilegeEscalation: false
+          readOnlyRootFilesystem: true
+          capabilities: {drop: [ALL]}
+        volumeMounts:
+        - {name: tmp, mountPath: /tmp}
+      volumes:
+      # The webhook's key passes through here on its way into the TLS library.
+      - name: tmp
+        emptyDir: {medium: Memory, sizeLimit: 8Mi}
+{{- end }}

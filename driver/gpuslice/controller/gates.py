@@ -1,0 +1,12 @@
+"""Who is holding a pod back from kube-scheduler."""
+
+from gpuslice.api.core import Pod
+from gpuslice.api.names import GATE
+
+
+def is_gated(pod: Pod) -> bool:
+    return any(gate.name == GATE for gate in pod.spec.scheduling_gates)
+
+
+def is_held_by_others(pod: Pod) -> bool:
+    return any(gate.name != GATE for gate in pod.spec.scheduling_gates)

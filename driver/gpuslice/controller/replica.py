@@ -1,0 +1,48 @@
+"""One replica of the controller. It always serves the webhook, and allocates while it holds the Lease."""
+
+import asyncio
+import socket
+from dataclasses import dataclass
+from pathlib import Path
+
+from gpuslice.controller import webhook
+from gpuslice.controller.allocator import Allocator
+from gpuslice.controller.certificate import Certificate
+from gpuslice.controller.choice import Settings
+from gpuslice.kube.client import connect
+from gpuslice.kube.informer import Informer
+from gpuslice.kube.kinds import CLASSES, TEMPLATES
+from gpuslice.kube.lease import Election
+
+LEASE = "gpuslice-controller"
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    """With a `url`, the controller runs beside the API server instead of behind the chart's Service."""
+
+    port: int
+    url: str | None
+
+
+async def run(kubeconfig: Path | None, namespace: str, endpoint: Endpoint, settings: Settings) -> None:
+    async with connect(kubeconfig) as client:
+        certificate = Certificate(client, namespace, endpoint.url)
+        classes, templates = Informer(client, CLASSES), Informer(client, TEMPLATES)
+        gatekeeper = webhook.Gatekeeper(classes.objects, templates.objects, settings.drivers)
+
+        def ready() -> bool:
+            return certificate.loaded.is_set() and classes.synced.is_set() and templates.synced.is_set()
+
+        async def lead(term: str) -> None:
+            await Allocator(client, term, settings).run()
+
+        host = "127.0.0.1" if endpoint.url else None
+        async with (
+            webhook.serve(gatekeeper, ready, host, endpoint.port, certificate.tls),
+            asyncio.TaskGroup() as tasks,
+        ):
+            tasks.create_task(certificate.run())
+            tasks.create_task(classes.run())
+            tasks.create_task(templates.run())
+            tasks.create_task(Election(client, namespace, LEASE, socket.gethostname()).run(lead))

@@ -1,0 +1,169 @@
+"""The cluster as the leader knows it: what the watches say, plus its own decisions still being written.
+
+Nothing here outlives a term. A new leader rebuilds it all from a list.
+"""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Protocol, TypeVar
+
+from msgspec.structs import replace
+
+from gpuslice.api.core import Pod
+from gpuslice.api.meta import Object
+from gpuslice.api.resource import Allocation, ResourceClaim
+from gpuslice.controller.line import Change
+from gpuslice.kube import kinds
+from gpuslice.kube.client import Client
+from gpuslice.kube.informer import Informer
+from gpuslice.scheduling.cluster import Cluster
+
+T = TypeVar("T", bound=Object)
+
+
+class Listener(Protocol):
+    def pod_changed(self, old: Pod | None, new: Pod | None) -> None: ...
+
+    def claim_changed(self, pod_keys: Iterable[str]) -> None:
+        """A claim of these pods has come or gone, or gained or lost its allocation."""
+
+    def cluster_changed(self, change: Change) -> None: ...
+
+
+class View:
+    def __init__(self, client: Client, listener: Listener) -> None:
+        self.cluster = cluster = Cluster()
+        self._listener = listener
+        self._users: defaultdict[str, set[str]] = defaultdict(set)  # Pod keys, by claim key.
+        self.unreserved: set[str] = set()
+        """The keys of claims that are allocated and reserved for no one."""
+        self._promised: set[str] = set()
+        self._assumed: dict[str, str] = {}
+
+        def books(
+            kind: kinds.Kind[T], put: Callable[[T], object], drop: Callable[[str], object]
+        ) -> Informer[T]:
+            def on_change(old: T | None, new: T | None) -> None:
+                changed = put(new) if new is not None else old is not None and drop(old.key)
+                if changed is not False:
+                    listener.cluster_changed(Change.CATALOGUE)
+
+            return Informer(client, kind, on_change)
+
+        nodes = cluster.nodes
+        self.pods = Informer(
+            client, kinds.PODS, self._on_pod, fields="status.phase!=Succeeded,status.phase!=Failed"
+        )
+        self.claims = Informer(client, kinds.CLAIMS, self._on_claim)
+        self.templates = Informer(client, kinds.TEMPLATES)
+        self.classes = books(kinds.CLASSES, cluster.set_class, cluster.remove_class)
+        self.slices = books(kinds.SLICES, cluster.set_slice, cluster.remove_slice)
+        self.nodes = books(kinds.NODES, nodes.set_node, nodes.remove_node)
+        self._informers: tuple[Informer[Any], ...] = (
+            *(self.pods, self.claims, self.templates, self.classes, self.slices, self.nodes),
+            books(kinds.NAMESPACES, nodes.set_namespace, nodes.remove_namespace),
+            books(kinds.VOLUMES, nodes.set_volume, nodes.remove_volume),
+            books(kinds.VOLUME_CLAIMS, nodes.set_volume_claim, nodes.remove_volume_claim),
+        )
+
+    async def start(self, tasks: asyncio.TaskGroup) -> None:
+        """Returns once everything has been listed. Nothing may be decided before."""
+        for informer in self._informers:
+            tasks.create_task(informer.run())
+        for informer in self._informers:
+            await informer.synced.wait()
+
+    def users(self, claim: ResourceClaim) -> list[Pod]:
+        """The live pods that name this claim."""
+        return [self.pods.objects[key] for key in self._users.get(claim.key, ())]
+
+    def node_of(self, pod: Pod) -> str | None:
+        """Where the pod is bound, or where we expect it to be."""
+        return pod.spec.node_name or self._assumed.get(pod.metadata.uid)
+
+    def assume(self, pod: Pod, node: str) -> None:
+        """Counts the pod on that node until it is bound, gone or withdrawn."""
+        if not pod.spec.node_name:
+            self._assumed[pod.metadata.uid] = node
+            self._book(pod)
+
+    def withdraw(self, pod: Pod) -> None:
+        if self._assumed.pop(pod.metadata.uid, None) is not None:
+            self._unbook(pod)
+
+    def promise(self, claim: ResourceClaim, allocation: Allocation) -> None:
+        """Counts an allocation as made, whatever the watch says, until `settle`."""
+        self._promised.add(claim.metadata.uid)
+        self.cluster.set_claim(replace(claim, status=replace(claim.status, allocation=allocation)))
+
+    def is_promised(self, claim: ResourceClaim) -> bool:
+        return claim.metadata.uid in self._promised
+
+    def settle(self, claim: ResourceClaim) -> None:
+        """Goes back to what `claims` says, which by now must include the outcome of the write."""
+        self._promised.remove(claim.metadata.uid)
+        current = self.claims.objects.get(claim.key)
+        if current is not None and current.metadata.uid == claim.metadata.uid and current.status.allocation:
+            self.cluster.set_claim(current)
+        else:
+            self.cluster.remove_claim(claim.metadata.uid)
+            self._listener.cluster_changed(Change.DEVICE_FREED)
+        self._listener.claim_changed(self._users.get(claim.key, ()))
+
+    def _on_claim(self, old: ResourceClaim | None, new: ResourceClaim | None) -> None:
+        claim = new or old
+        assert claim is not None
+        if new is not None and new.status.allocation and not new.status.reserved_for:
+            self.unreserved.add(claim.key)
+        else:
+            self.unreserved.discard(claim.key)
+        if self.is_promised(claim):
+            return
+        before, after = old and old.status.allocation, new and new.status.allocation
+        if new is not None and after:
+            self.cluster.set_claim(new)
+        elif before:
+            self.cluster.remove_claim(claim.metadata.uid)
+        if before and before != after:
+            self._listener.cluster_changed(Change.DEVICE_FREED)
+        if not (old and new and before == after and _deleted(old) == _deleted(new)):
+            self._listener.claim_changed(self._users.get(claim.key, ()))
+
+    def _on_pod(self, old: Pod | None, new: Pod | None) -> None:
+        if old is not None:
+            for key in set(_claim_keys(old)):
+                self._users[key].discard(old.key)
+                if not self._users[key]:
+                    del self._users[key]
+        if new is not None:
+            for key in _claim_keys(new):
+                self._users[key].add(new.key)
+            if new.spec.node_name:
+                self._assumed.pop(new.metadata.uid, None)
+            self._book(new, existed=old is not None)
+        elif old is not None:
+            self._assumed.pop(old.metadata.uid, None)
+            self._unbook(old)
+        self._listener.pod_changed(old, new)
+
+    def _book(self, pod: Pod, *, existed: bool = False) -> None:
+        node = self.node_of(pod)
+        if node and self.cluster.nodes.set_pod(pod, node):
+            self._listener.cluster_changed(Change.POD_CAME)
+            if existed:  # It may have moved, shrunk or been relabelled.
+                self._listener.cluster_changed(Change.POD_LEFT)
+
+    def _unbook(self, pod: Pod) -> None:
+        if self.cluster.nodes.remove_pod(pod.metadata.uid):
+            self._listener.cluster_changed(Change.POD_LEFT)
+
+
+def _deleted(claim: ResourceClaim) -> bool:
+    return claim.metadata.deletion_timestamp is not None
+
+
+def _claim_keys(pod: Pod) -> Iterator[str]:
+    for entry in pod.spec.resource_claims + pod.status.resource_claim_statuses:
+        if entry.resource_claim_name:
+            yield f"{pod.metadata.namespace}/{entry.resource_claim_name}"
