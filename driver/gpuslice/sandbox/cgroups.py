@@ -15,6 +15,7 @@ from gpuslice.sandbox.programs import Unavailable
 
 PREFIX = "gpuslice-"
 ROOT = Path("/sys/fs/cgroup")
+_SYSTEMD = Path("/run/systemd/system")
 _NEEDED = frozenset({"cpu", "memory", "pids"})
 
 
@@ -23,10 +24,6 @@ class Parent(msgspec.Struct, frozen=True):
 
     hierarchy: str
     path: str
-
-
-class NotDelegated(Unavailable):
-    """cgroup v2 has not been told to hand down the controllers that kubelet needs."""
 
 
 def parents(process: Path = Path("/proc/self"), root: Path = ROOT) -> tuple[Parent, ...]:
@@ -53,15 +50,25 @@ def parents(process: Path = Path("/proc/self"), root: Path = ROOT) -> tuple[Pare
 def _delegating(own: Path, root: Path) -> Path:
     """A v2 cgroup with processes in it hands down no controllers, so take the nearest above that does."""
     for path in (own, *own.parents):
-        if (
-            path.is_relative_to(root)
-            and set((path / "cgroup.subtree_control").read_text().split()) >= _NEEDED
-        ):
+        if path.is_relative_to(root) and _hands_down_enough(path):
             return path
-    raise NotDelegated(
+    if _SYSTEMD.exists():
+        return root  # See `launcher`.
+    raise Unavailable(
         f"real nodes need the cpu, memory and pids controllers, and no cgroup from {own} up hands them down. "
         f"Add them to {root}/cgroup.subtree_control."
     )
+
+
+def _hands_down_enough(path: Path) -> bool:
+    return set((path / "cgroup.subtree_control").read_text().split()) >= _NEEDED
+
+
+def launcher(parents: tuple[Parent, ...]) -> list[str]:
+    """What to run a sandbox under. systemd turns controllers on only while a unit of its own asks for them."""
+    if all(parent.hierarchy or _hands_down_enough(Path(parent.path)) for parent in parents):
+        return []
+    return ["systemd-run", "--scope", "--quiet", "--collect", "--property=Delegate=yes"]
 
 
 def join(parent: Parent, name: str) -> Path:

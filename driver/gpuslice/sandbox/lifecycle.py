@@ -75,7 +75,7 @@ def running(
     with _reserved(state, plan) as lock:
         try:
             _furnish(state, plan)
-            keeper = _start_keeper(state, lock)
+            keeper = _start_keeper(state, plan, lock)
         except BaseException:
             state.erase()
             raise
@@ -191,11 +191,11 @@ def _furnish(state: State, plan: Plan) -> None:
             shutil.copy(source, copy)
 
 
-def _start_keeper(state: State, lock: int) -> subprocess.Popen[bytes]:
+def _start_keeper(state: State, plan: Plan, lock: int) -> subprocess.Popen[bytes]:
     command = [sys.executable, "-m", "gpuslice.sandbox.keeper", str(state.directory), str(lock)]
     with state.log.open("ab") as log:
         return subprocess.Popen(
-            command,
+            [*cgroups.launcher(plan.cgroup_parents), *command],
             stdin=subprocess.PIPE,
             stdout=log,
             stderr=log,

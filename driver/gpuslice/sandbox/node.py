@@ -84,7 +84,8 @@ def _mount_all(state: State, plan: Plan, name: str, groups: dict[str, Path]) -> 
     _mount("tmpfs", run, "-t", "tmpfs", "-o", "mode=755")
     (run / "cdi").mkdir()
     inside = run / INSIDE.name
-    for part, source in {**plan.programs, "config": folder / "config", "image.tar": state.image}.items():
+    shown = {**plan.programs, "config": str(folder / "config"), "image.tar": str(state.image)}
+    for part, source in shown.items():
         _mount(source, inside / part, "--bind", "-o", "ro")
     for part in ("lib", "log"):
         (folder / part).mkdir(exist_ok=True)
