@@ -8,7 +8,7 @@ import typer
 app = typer.Typer()
 
 
-@app.command("plugin")
+@app.command("plugin", rich_help_panel="Run by the chart")
 def plugin(
     node_name: Annotated[str, typer.Option(help="The name of this Node.")],
     kubelet_dir: Annotated[Path, typer.Option(help="Kubelet's --root-dir.")] = Path("/var/lib/kubelet"),
@@ -27,14 +27,11 @@ def plugin(
     ] = False,
     kubeconfig: Annotated[Path | None, typer.Option(help="By default, the pod's service account.")] = None,
 ) -> None:
-    """Offer this node's GPUs to Kubernetes, and prepare claims for kubelet. The chart runs it."""
-    import asyncio
-    import logging
-
+    """Offer this node's GPUs to Kubernetes, and prepare claims for kubelet."""
     from gpuslice.agent.control import Breach
-    from gpuslice.plugin.run import Settings, run_until_stopped
+    from gpuslice.cli.daemon import run_daemon
+    from gpuslice.plugin.run import Settings, run
 
-    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
     evict = {Breach.BYPASSED: evict_escaped, Breach.EXCESS: evict_escaped, Breach.UNCLAIMED: evict_unclaimed}
     settings = Settings(
         node_name=node_name,
@@ -46,4 +43,4 @@ def plugin(
         driver_root=driver_root,
         evict=frozenset(breach for breach, asked in evict.items() if asked),
     )
-    asyncio.run(run_until_stopped(settings))
+    run_daemon(run(settings))

@@ -1,5 +1,6 @@
 """Real GPUs. Which files the driver consists of is NVIDIA's knowledge, so we ask its container toolkit."""
 
+import os
 import shutil
 import subprocess
 import tempfile
@@ -60,7 +61,8 @@ class Hardware:
             yield "NVIDIA's container toolkit finds no libcuda.so: check the chart's node.driverRoot"
         for edits in (driver.shared, *(driver.by_uuid.get(uuid, cdi.Edits()) for uuid in uuids)):
             for entry in (*edits.device_nodes, *edits.mounts):
-                if not self._seen(entry["hostPath"]).exists():
+                # An absolute link leads into our own file system, so it is not followed.
+                if not os.path.lexists(self._seen(entry["hostPath"])):
                     yield f"the driver's file {entry['hostPath']} has gone from the node: check its install"
 
     def _generate(self) -> cdi.DriverFiles:

@@ -58,9 +58,11 @@ class Preparer:
                     prepared = await self._book(namespace, name, uid)
                     await self.provide(prepared)
                     return prepared
-                except (NotYet, Unavailable, control.AgentUnavailable):
+                except (NotYet, Unavailable, control.AgentUnavailable) as error:
                     if clock() + wait > deadline:
                         raise
+                    if wait == _FIRST_WAIT:
+                        log.info("claim %s/%s waits: %s", namespace, name, error)
                 await asyncio.sleep(wait)
                 wait = min(wait * 2, _LONGEST_WAIT)
 

@@ -3,9 +3,8 @@
 import asyncio
 import fcntl
 import logging
-import signal
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, closing, suppress
+from contextlib import asynccontextmanager, closing
 from pathlib import Path
 
 import msgspec
@@ -70,18 +69,11 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         return self.kubelet_directory / "plugins_registry" / f"{DRIVER}-reg.sock"
 
 
-async def run_until_stopped(settings: Settings) -> None:
-    """On SIGTERM it closes its sockets, and leaves all else: running pods do not notice a restart."""
-    task = asyncio.current_task()
-    assert task is not None
-    for number in (signal.SIGTERM, signal.SIGINT):
-        asyncio.get_running_loop().add_signal_handler(number, task.cancel)
-    with suppress(asyncio.CancelledError):
-        await run(settings)
-
-
 async def run(settings: Settings) -> None:
-    """Until cancelled. Serves kubelet even with no API server, agent or GPU, so pods can always end."""
+    """Serves kubelet even with no API server, agent or GPU, so that pods can always end.
+
+    When cancelled it closes its sockets and leaves all else, so running pods do not notice a restart.
+    """
     agent = settings.agent_directory
     async with _alone_in(settings.directory), connect(settings.kubeconfig) as client:
         events = Recorder(client, "gpuslice-plugin", settings.node_name)
