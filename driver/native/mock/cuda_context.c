@@ -1,0 +1,249 @@
+/* Contexts: each costs memory, takes turns on its GPU, and takes what it owns with it when it goes. */
+#include "driver.h"
+
+#include <stdlib.h>
+
+enum { DEEPEST_STACK = 64 };
+
+struct green {
+    struct object object;
+    int ordinal;
+};
+
+static struct context *primaries[MOST_DEVICES];
+static __thread struct context *stack[DEEPEST_STACK];
+static __thread int depth;
+
+CUresult context_current(struct context **context) { return context_resolve(NULL, context); }
+
+CUresult context_resolve(struct context *handle, struct context **context) {
+    *context = handle ?: depth ? stack[depth - 1] : NULL;
+    REQUIRE(object_is(*context, CONTEXT), *context && !handle ? CONTEXT_IS_DESTROYED : INVALID_CONTEXT);
+    return (*context)->active ? SUCCESS : CONTEXT_IS_DESTROYED;
+}
+
+void context_drain(struct context *context) {
+    struct point tails[LANES];
+    for (int lane = 0; lane < LANES; lane++) tails[lane] = lane_tail(context, lane);
+    for (int lane = 0; lane < LANES; lane++) point_await(tails[lane]);
+}
+
+static CUresult activate(struct context *context, int ordinal) {
+    struct device *device;
+    TRY(device_at(ordinal, &device));
+    TRY(memory_take(device, device->gpu->facts.context_cost));
+    int queue = device_add_queue(device);
+    if (queue < 0) {
+        device_give(device, device->gpu->facts.context_cost);
+        return OUT_OF_MEMORY;
+    }
+    *context = (struct context){context->object, device, ordinal, queue, context->references, context->primary,
+                                .active = true, .flags = context->flags, .id = new_id()};
+    context->marks = calloc(LANES, sizeof *context->marks);
+    context->legacy = stream_new(context, true);
+    return SUCCESS;
+}
+
+static void deactivate(struct context *context) {
+    if (context->active) context_drain(context);
+    if (!context->active) return; /* also if another thread got here while we waited */
+    context->active = false;
+    callbacks_stop(context);
+    EACH(struct stream, stream, STREAM) {
+        if (stream->context != context) continue;
+        capture_abandon(stream);
+        object_destroy(stream);
+    }
+    EACH(struct event, event, EVENT) if (event->context == context) object_destroy(event);
+    arrays_forget_context(context);
+    memory_forget_context(context);
+    free(context->marks);
+    device_remove_queue(context->device, context->queue);
+    device_give(context->device, context->device->gpu->facts.context_cost);
+}
+
+static CUresult create(struct context **created, unsigned flags, int ordinal) {
+    ENTER;
+    REQUIRE(created && depth < DEEPEST_STACK, INVALID_VALUE);
+    struct context *context = object_new(CONTEXT, sizeof *context);
+    context->flags = flags;
+    CUresult result = activate(context, ordinal);
+    if (result) object_destroy(context);
+    else *created = stack[depth++] = context;
+    return result;
+}
+
+API(cuCtxCreate, , 2000, struct context **context, unsigned flags, int ordinal) {
+    return create(context, flags, ordinal);
+}
+
+API(cuCtxCreate, _v2, 3020, struct context **context, unsigned flags, int ordinal) {
+    return create(context, flags, ordinal);
+}
+
+API(cuCtxCreate, _v3, 11040, struct context **context, void *affinities, int count, unsigned flags, int ordinal) {
+    return create(context, flags, ordinal);
+}
+
+API(cuCtxCreate, _v4, 12050, struct context **context, void *parameters, unsigned flags, int ordinal) {
+    return create(context, flags, ordinal);
+}
+
+API(cuCtxDestroy, _v2, 4000, struct context *context) {
+    ENTER;
+    REQUIRE(object_is(context, CONTEXT) && !context->primary, INVALID_CONTEXT);
+    deactivate(context);
+    if (object_is(context, CONTEXT)) object_destroy(context);
+    if (depth && stack[depth - 1] == context) depth--;
+    return SUCCESS;
+}
+
+API(cuCtxDestroy, , 2000, struct context *context) { return cuCtxDestroy_v2(context); }
+
+/* A primary context keeps its handle for the life of the process, active or not. */
+static CUresult primary_of(int ordinal, struct context **context) {
+    struct device *device;
+    TRY(device_at(ordinal, &device));
+    if (!primaries[ordinal]) {
+        primaries[ordinal] = object_new(CONTEXT, sizeof(struct context));
+        primaries[ordinal]->primary = true;
+    }
+    *context = primaries[ordinal];
+    return SUCCESS;
+}
+
+#define ENTER_PRIMARY(context, ordinal) \
+    ENTER; \
+    struct context *context; \
+    TRY(primary_of(ordinal, &context))
+
+API(cuDevicePrimaryCtxRetain, , 7000, struct context **retained, int ordinal) {
+    ENTER_PRIMARY(context, ordinal);
+    REQUIRE(retained, INVALID_VALUE);
+    if (!context->active) TRY(activate(context, ordinal));
+    context->references++;
+    *retained = context;
+    return SUCCESS;
+}
+
+API(cuDevicePrimaryCtxRelease, _v2, 11000, int ordinal) {
+    ENTER_PRIMARY(context, ordinal);
+    REQUIRE(context->references, INVALID_CONTEXT);
+    if (!--context->references) deactivate(context);
+    return SUCCESS;
+}
+
+API(cuDevicePrimaryCtxReset, _v2, 11000, int ordinal) {
+    ENTER_PRIMARY(context, ordinal);
+    deactivate(context);
+    return SUCCESS;
+}
+
+API(cuDevicePrimaryCtxSetFlags, _v2, 11000, int ordinal, unsigned flags) {
+    ENTER_PRIMARY(context, ordinal);
+    context->flags = flags;
+    return SUCCESS;
+}
+
+API(cuDevicePrimaryCtxRelease, , 7000, int ordinal) { return cuDevicePrimaryCtxRelease_v2(ordinal); }
+API(cuDevicePrimaryCtxReset, , 7000, int ordinal) { return cuDevicePrimaryCtxReset_v2(ordinal); }
+
+API(cuDevicePrimaryCtxGetState, , 7000, int ordinal, unsigned *flags, int *active) {
+    ENTER_PRIMARY(context, ordinal);
+    REQUIRE(flags && active, INVALID_VALUE);
+    *flags = context->flags;
+    *active = context->active;
+    return SUCCESS;
+}
+
+/* A green context is a part of the primary one, which it keeps alive. The mock has no multiprocessors to divide,
+ * so any description of resources will do. */
+API(cuGreenCtxCreate, , 12040, struct green **green, void *resources, int ordinal, unsigned flags) {
+    struct context *primary;
+    REQUIRE(green, INVALID_VALUE);
+    TRY(cuDevicePrimaryCtxRetain(&primary, ordinal));
+    ENTER;
+    *green = object_new(GREEN, sizeof **green);
+    (*green)->ordinal = ordinal;
+    return SUCCESS;
+}
+
+API(cuGreenCtxDestroy, , 12040, struct green *green) {
+    ENTER;
+    REQUIRE(object_is(green, GREEN), INVALID_CONTEXT);
+    struct context *primary = primaries[green->ordinal];
+    object_destroy(green);
+    if (primary->references && !--primary->references) deactivate(primary);
+    return SUCCESS;
+}
+
+API(cuCtxFromGreenCtx, , 12040, struct context **context, struct green *green) {
+    ENTER;
+    REQUIRE(object_is(green, GREEN), INVALID_CONTEXT);
+    REQUIRE(context, INVALID_VALUE);
+    *context = primaries[green->ordinal];
+    return SUCCESS;
+}
+
+API(cuCtxPushCurrent, _v2, 4000, struct context *context) {
+    ENTER;
+    REQUIRE(object_is(context, CONTEXT), INVALID_CONTEXT);
+    REQUIRE(depth < DEEPEST_STACK, INVALID_VALUE);
+    stack[depth++] = context;
+    return SUCCESS;
+}
+
+API(cuCtxPopCurrent, _v2, 4000, struct context **context) {
+    ENTER;
+    REQUIRE(depth, INVALID_CONTEXT);
+    depth--;
+    if (context) *context = stack[depth];
+    return SUCCESS;
+}
+
+API(cuCtxPushCurrent, , 2000, struct context *context) { return cuCtxPushCurrent_v2(context); }
+API(cuCtxPopCurrent, , 2000, struct context **context) { return cuCtxPopCurrent_v2(context); }
+
+API(cuCtxSetCurrent, , 4000, struct context *context) {
+    ENTER;
+    REQUIRE(!context || object_is(context, CONTEXT), INVALID_CONTEXT);
+    if (depth) depth--;
+    if (context) stack[depth++] = context;
+    return SUCCESS;
+}
+
+API(cuCtxGetCurrent, , 4000, struct context **context) {
+    ENTER;
+    REQUIRE(context, INVALID_VALUE);
+    *context = depth ? stack[depth - 1] : NULL;
+    return SUCCESS;
+}
+
+API(cuCtxGetDevice, _v2, 13000, int *ordinal, struct context *context) {
+    ENTER;
+    TRY(context_resolve(context, &context));
+    REQUIRE(ordinal, INVALID_VALUE);
+    *ordinal = context->ordinal;
+    return SUCCESS;
+}
+
+API(cuCtxGetDevice, , 2000, int *ordinal) { return cuCtxGetDevice_v2(ordinal, NULL); }
+
+API(cuCtxGetId, , 12000, struct context *context, uint64_t *id) {
+    ENTER;
+    TRY(context_resolve(context, &context));
+    REQUIRE(id, INVALID_VALUE);
+    *id = context->id;
+    return SUCCESS;
+}
+
+API(cuCtxSynchronize, _v2, 13000, struct context *context) {
+    ENTER;
+    TRY(context_resolve(context, &context));
+    TRY(capture_check_context(context));
+    context_drain(context);
+    pools_trim(false);
+    return SUCCESS;
+}
+
+API(cuCtxSynchronize, , 2000, void) { return cuCtxSynchronize_v2(NULL); }

@@ -1,0 +1,192 @@
+/* Modules and kernel launches. Any image loads and has every kernel; two names mean something:
+ *
+ *   spin(uint64 nanoseconds)
+ *   meet(uint64 nanoseconds, uint32 *counter, uint32 target)   adds 1 to the counter, which is in host memory,
+ *                                                              spins until it reaches the target, and then spins on
+ */
+#include "driver.h"
+
+#include <string.h>
+
+enum { SHORTEST_KERNEL = 1000, OTHER_KERNEL = 5000 /* nanoseconds */, MOST_THREADS = 1024 };
+enum { EXTRA_END, EXTRA_BUFFER, EXTRA_SIZE };
+
+struct arguments {
+    uint64_t nanoseconds;
+    uint32_t *counter, target;
+};
+
+struct module {
+    struct object object;
+};
+
+struct function {
+    struct object object;
+    struct module *module;
+    enum { OTHER, SPIN, MEET } behaviour;
+    struct arguments preset; /* by cuParamSetv, for the oldest launch calls */
+};
+
+struct launch_config {
+    unsigned grid[3], block[3], shared_bytes;
+    struct stream *stream;
+};
+
+struct device_launch {
+    struct function *function;
+    unsigned grid[3], block[3], shared_bytes;
+    struct stream *stream;
+    void **arguments;
+};
+
+static CUresult load(struct module **module, const void *image) {
+    REQUIRE(module && image, INVALID_VALUE);
+    *module = object_new(MODULE, sizeof **module);
+    return SUCCESS;
+}
+
+API(cuModuleLoadData, , 2000, struct module **module, const void *image) {
+    ENTER_CONTEXT(context);
+    return load(module, image);
+}
+
+API(cuModuleLoad, , 2000, struct module **module, const char *path) { return cuModuleLoadData(module, path); }
+API(cuModuleLoadFatBinary, , 2000, struct module **module, const void *image) { return cuModuleLoadData(module, image); }
+
+API(cuModuleLoadDataEx, , 2010, struct module **module, const void *image, unsigned count, void *options,
+    void **values) {
+    return cuModuleLoadData(module, image);
+}
+
+API(cuModuleUnload, , 2000, struct module *module) {
+    ENTER;
+    REQUIRE(object_is(module, MODULE), INVALID_HANDLE);
+    EACH(struct function, function, FUNCTION) if (function->module == module) object_destroy(function);
+    object_destroy(module);
+    return SUCCESS;
+}
+
+API(cuModuleGetFunction, , 2000, struct function **function, struct module *module, const char *name) {
+    ENTER;
+    REQUIRE(object_is(module, MODULE), INVALID_HANDLE);
+    REQUIRE(function && name, INVALID_VALUE);
+    *function = object_new(FUNCTION, sizeof **function);
+    (*function)->module = module;
+    (*function)->behaviour = !strcmp(name, "spin") ? SPIN : !strcmp(name, "meet") ? MEET : OTHER;
+    return SUCCESS;
+}
+
+/* Libraries and their kernels are modules and functions that need no context. */
+API(cuLibraryLoadData, , 12000, struct module **library, const void *image, void *jit_options, void **jit_values,
+    unsigned jit_count, void *options, void **values, unsigned count) {
+    ENTER;
+    return load(library, image);
+}
+
+API(cuLibraryUnload, , 12000, struct module *library) { return cuModuleUnload(library); }
+
+API(cuLibraryGetKernel, , 12000, struct function **kernel, struct module *library, const char *name) {
+    return cuModuleGetFunction(kernel, library, name);
+}
+
+API(cuKernelGetFunction, , 12000, struct function **function, struct function *kernel) {
+    REQUIRE(function && object_is(kernel, FUNCTION), INVALID_HANDLE);
+    *function = kernel;
+    return SUCCESS;
+}
+
+static CUresult read_arguments(const struct kernel_parameters *parameters, struct arguments *arguments) {
+    bool meets = parameters->function->behaviour == MEET;
+    if (parameters->arguments) {
+        memcpy(&arguments->nanoseconds, parameters->arguments[0], sizeof arguments->nanoseconds);
+        if (meets) memcpy(&arguments->counter, parameters->arguments[1], sizeof arguments->counter);
+        if (meets) memcpy(&arguments->target, parameters->arguments[2], sizeof arguments->target);
+        return SUCCESS;
+    }
+    for (void **entry = parameters->extra; entry && (uintptr_t)*entry != EXTRA_END; entry += 2) {
+        if ((uintptr_t)*entry != EXTRA_BUFFER) continue;
+        memcpy(arguments, entry[1], meets ? offsetof(struct arguments, target) + 4 : sizeof arguments->nanoseconds);
+        return SUCCESS;
+    }
+    return INVALID_VALUE;
+}
+
+CUresult kernel_command(const struct kernel_parameters *parameters, struct command *command) {
+    const unsigned *grid = parameters->grid, *block = parameters->block;
+    uint64_t threads = (uint64_t)block[0] * block[1] * block[2];
+    REQUIRE(object_is(parameters->function, FUNCTION), INVALID_HANDLE);
+    REQUIRE(grid[0] && grid[1] && grid[2] && threads && threads <= MOST_THREADS, INVALID_VALUE);
+    struct arguments arguments = {.nanoseconds = OTHER_KERNEL};
+    if (parameters->function->behaviour != OTHER) TRY(read_arguments(parameters, &arguments));
+    REQUIRE(parameters->function->behaviour != MEET || arguments.counter, INVALID_VALUE);
+    *command = (struct command){KERNEL, MAX(arguments.nanoseconds, (uint64_t)SHORTEST_KERNEL),
+                                .meeting = {arguments.counter, arguments.target}};
+    return SUCCESS;
+}
+
+static CUresult launch(bool per_thread, struct stream *handle, struct kernel_parameters parameters) {
+    ENTER_STREAM(stream, handle);
+    struct command command;
+    TRY(kernel_command(&parameters, &command));
+    return stream_submit(stream, command);
+}
+
+#define SHAPE unsigned gx, unsigned gy, unsigned gz, unsigned bx, unsigned by, unsigned bz, unsigned shared_bytes
+
+TWINS(cuLaunchKernel, , _ptsz, 4000,
+      (struct function *function, SHAPE, struct stream *handle, void **arguments, void **extra),
+      (function, gx, gy, gz, bx, by, bz, shared_bytes, handle, arguments, extra)) {
+    struct kernel_parameters parameters = {function, {gx, gy, gz}, {bx, by, bz}, shared_bytes, arguments, extra};
+    return launch(per_thread, handle, parameters);
+}
+
+TWINS(cuLaunchCooperativeKernel, , _ptsz, 9000,
+      (struct function *function, SHAPE, struct stream *handle, void **arguments),
+      (function, gx, gy, gz, bx, by, bz, shared_bytes, handle, arguments)) {
+    return cuLaunchKernel_body(per_thread, function, gx, gy, gz, bx, by, bz, shared_bytes, handle, arguments, NULL);
+}
+
+TWINS(cuLaunchKernelEx, , _ptsz, 11060,
+      (const struct launch_config *config, struct function *function, void **arguments, void **extra),
+      (config, function, arguments, extra)) {
+    REQUIRE(config, INVALID_VALUE);
+    return cuLaunchKernel_body(per_thread, function, config->grid[0], config->grid[1], config->grid[2],
+                               config->block[0], config->block[1], config->block[2], config->shared_bytes,
+                               config->stream, arguments, extra);
+}
+
+API(cuLaunchCooperativeKernelMultiDevice, , 9000, struct device_launch *launches, unsigned count, unsigned flags) {
+    REQUIRE(launches && count, INVALID_VALUE);
+    for (struct device_launch *one = launches; one < launches + count; one++)
+        TRY(cuLaunchKernel(one->function, one->grid[0], one->grid[1], one->grid[2], one->block[0], one->block[1],
+                           one->block[2], one->shared_bytes, one->stream, one->arguments, NULL));
+    return SUCCESS;
+}
+
+API(cuParamSetv, , 2000, struct function *function, int offset, void *value, unsigned size) {
+    ENTER;
+    REQUIRE(object_is(function, FUNCTION), INVALID_HANDLE);
+    REQUIRE(value && offset >= 0, INVALID_VALUE);
+    if ((size_t)offset + size <= sizeof function->preset) memcpy((char *)&function->preset + offset, value, size);
+    return SUCCESS;
+}
+
+API(cuParamSetSize, , 2000, struct function *function, unsigned size) {
+    return object_is(function, FUNCTION) ? SUCCESS : INVALID_HANDLE;
+}
+
+API(cuFuncSetBlockShape, , 2000, struct function *function, int x, int y, int z) {
+    return object_is(function, FUNCTION) ? SUCCESS : INVALID_HANDLE;
+}
+
+API(cuLaunchGridAsync, , 2000, struct function *function, int width, int height, struct stream *handle) {
+    REQUIRE(object_is(function, FUNCTION), INVALID_HANDLE);
+    void *extra[] = {(void *)EXTRA_BUFFER, &function->preset, (void *)EXTRA_END};
+    return cuLaunchKernel(function, width, height, 1, 1, 1, 1, 0, handle, NULL, extra);
+}
+
+API(cuLaunchGrid, , 2000, struct function *function, int width, int height) {
+    return cuLaunchGridAsync(function, width, height, NULL);
+}
+
+API(cuLaunch, , 2000, struct function *function) { return cuLaunchGridAsync(function, 1, 1, NULL); }

@@ -1,0 +1,162 @@
+/* Virtual memory management. Physical memory belongs to no context, and lives until it is both released and
+ * unmapped, in either order.
+ */
+#include "driver.h"
+
+#include <sys/mman.h>
+
+struct properties {
+    int type, handle_types;
+    struct location location;
+    void *unused;
+    uint64_t flags;
+};
+
+struct physical {
+    struct object object;
+    struct properties properties;
+    struct device *device; /* NULL if it costs this process no device memory */
+    uint64_t size;
+    int handles, mappings;
+};
+
+struct mapping {
+    struct object object;
+    uintptr_t address;
+    uint64_t size;
+    struct physical *physical;
+};
+
+static bool is_held(const struct physical *physical) { return object_is(physical, PHYSICAL) && physical->handles; }
+
+static void collect(struct physical *physical) {
+    if (physical->handles || physical->mappings) return;
+    if (physical->device) device_give(physical->device, physical->size);
+    object_destroy(physical);
+}
+
+static struct physical *physical_new(struct properties properties, struct device *device, uint64_t size) {
+    struct physical *physical = object_new(PHYSICAL, sizeof *physical);
+    *physical = (struct physical){physical->object, properties, device, size, .handles = 1};
+    return physical;
+}
+
+static struct mapping *mapping_within(uintptr_t address, uint64_t size) {
+    EACH(struct mapping, mapping, MAPPING)
+        if (mapping->address < address + size && address < mapping->address + mapping->size) return mapping;
+    return NULL;
+}
+
+API(cuMemGetAllocationGranularity, , 10020, size_t *granularity, const struct properties *properties, int option) {
+    REQUIRE(granularity && properties, INVALID_VALUE);
+    *granularity = PAGE;
+    return SUCCESS;
+}
+
+API(cuMemCreate, , 10020, struct physical **physical, size_t size, const struct properties *properties,
+    uint64_t flags) {
+    ENTER;
+    int ordinal;
+    struct device *device = NULL;
+    REQUIRE(physical && properties && size && size % PAGE == 0 && !flags, INVALID_VALUE);
+    TRY(location_ordinal(properties->location, &ordinal));
+    if (ordinal >= 0) TRY(device_at(ordinal, &device) ?: memory_take(device, size));
+    *physical = physical_new(*properties, device, size);
+    return SUCCESS;
+}
+
+API(cuMemRelease, , 10020, struct physical *physical) {
+    ENTER;
+    REQUIRE(is_held(physical), INVALID_VALUE);
+    physical->handles--;
+    collect(physical);
+    return SUCCESS;
+}
+
+API(cuMemRetainAllocationHandle, , 11000, struct physical **physical, uintptr_t address) {
+    ENTER;
+    struct mapping *mapping = mapping_within(address, 1);
+    REQUIRE(physical && mapping, INVALID_VALUE);
+    mapping->physical->handles++;
+    *physical = mapping->physical;
+    return SUCCESS;
+}
+
+API(cuMemGetAllocationPropertiesFromHandle, , 10020, struct properties *properties, struct physical *physical) {
+    ENTER;
+    REQUIRE(properties && is_held(physical), INVALID_VALUE);
+    *properties = physical->properties;
+    return SUCCESS;
+}
+
+API(cuMemAddressReserve, , 10020, void **address, size_t size, size_t alignment, uintptr_t hint, uint64_t flags) {
+    ENTER;
+    REQUIRE(address && size && size % PAGE == 0 && !(alignment & (alignment - 1)), INVALID_VALUE);
+    alignment = MAX(alignment, PAGE);
+    struct allocation *range = size + alignment > size ? allocation_new(RESERVED, size + alignment, 0) : NULL;
+    REQUIRE(range, OUT_OF_MEMORY);
+    char *start = (char *)round_up((uintptr_t)range->address, alignment);
+    munmap(range->address, start - range->address);
+    munmap(start + size, alignment - (start - range->address));
+    *address = range->address = start;
+    range->size = size;
+    return SUCCESS;
+}
+
+API(cuMemAddressFree, , 10020, uintptr_t address, size_t size) {
+    ENTER;
+    struct allocation *range = allocation_at(address);
+    REQUIRE(range && range->source == RESERVED && (uintptr_t)range->address == address && range->size == size &&
+                !mapping_within(address, size),
+            INVALID_VALUE);
+    allocation_destroy(range);
+    return SUCCESS;
+}
+
+API(cuMemMap, , 10020, uintptr_t address, size_t size, size_t offset, struct physical *physical, uint64_t flags) {
+    ENTER;
+    struct allocation *range = allocation_at(address);
+    REQUIRE(is_held(physical) && size && size <= physical->size && (address | size) % PAGE == 0, INVALID_VALUE);
+    REQUIRE(range && range->source == RESERVED && range == allocation_at(address + size - 1), INVALID_VALUE);
+    REQUIRE(!offset, NOT_SUPPORTED);
+    REQUIRE(!mapping_within(address, size), INVALID_VALUE);
+    struct mapping *mapping = object_new(MAPPING, sizeof *mapping);
+    *mapping = (struct mapping){mapping->object, address, size, physical};
+    physical->mappings++;
+    return SUCCESS;
+}
+
+/* One call may undo several mappings, but not part of one. */
+API(cuMemUnmap, , 10020, uintptr_t address, size_t size) {
+    ENTER;
+    struct mapping *first = mapping_within(address, 1), *last = mapping_within(address + size - 1, 1);
+    REQUIRE(size && first && first->address == address && last && last->address + last->size == address + size,
+            INVALID_VALUE);
+    for (struct mapping *mapping; (mapping = mapping_within(address, size));) {
+        mapping->physical->mappings--;
+        collect(mapping->physical);
+        object_destroy(mapping);
+    }
+    madvise((void *)address, size, MADV_DONTNEED);
+    return SUCCESS;
+}
+
+API(cuMemSetAccess, , 10020, uintptr_t address, size_t size, const void *access, size_t count) {
+    ENTER;
+    return access && count && mapping_within(address, size) ? SUCCESS : INVALID_VALUE;
+}
+
+API(cuMemExportToShareableHandle, , 10020, int *descriptor, struct physical *physical, int type, uint64_t flags) {
+    ENTER;
+    REQUIRE(is_held(physical) && physical->properties.handle_types & type, INVALID_VALUE);
+    return share_size(physical->size, descriptor);
+}
+
+API(cuMemImportFromShareableHandle, , 10020, struct physical **physical, void *descriptor, int type) {
+    ENTER;
+    uint64_t size;
+    REQUIRE(physical, INVALID_VALUE);
+    TRY(shared_size(descriptor, &size));
+    *physical = physical_new((struct properties){1, type, .location = {ON_DEVICE, 0}}, NULL, size);
+    return SUCCESS;
+}

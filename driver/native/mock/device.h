@@ -1,0 +1,144 @@
+/* One simulated GPU: a file that every process using it has mapped.
+ *
+ * No process runs the GPU. Its state is a function of what was queued and when, so whoever needs an answer takes
+ * the lock and plays the timeline forward to the present. All zeros after the facts is an idle, empty GPU.
+ */
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+#include <sys/types.h>
+
+#define EXPORT __attribute__((visibility("default")))
+#define MIN(a, b) ((a) < (b) ? (a) : (b))
+#define MAX(a, b) ((a) > (b) ? (a) : (b))
+#define MIB ((uint64_t)1 << 20)
+#define MS ((uint64_t)1000000)
+
+enum {
+    MOST_DEVICES = 128, /* cards and MIG instances */
+    MOST_CLIENTS = 128,
+    MOST_CONTEXTS = 128,
+    LANES = 8, /* hardware queues of a context; its streams are spread over them */
+    RING = 1024,
+    MOST_TURNS = 1 << 19,
+    MOST_SIGHTINGS = 4096,
+    UUID_TEXT = 41,
+};
+
+/* Written once, by gpu/mock.py. */
+struct facts {
+    char format[16];
+    uint8_t boot[16], uuid[16];
+    char name[64], driver_version[16];
+    uint64_t memory, reserved, context_cost, switch_cost;
+    int32_t cuda_version, index, major, minor, architecture, multiprocessors;
+    int32_t bus, root_bus, numa_node, nvlinks, nvswitch, nvlink_peer_bus;
+    int32_t mig_capable, mig_enabled, mig_index /* -1 on a card */, mig_slices;
+};
+
+enum op_kind {
+    OP_WORK, /* keeps the GPU busy for `value` nanoseconds */
+    OP_MARK, /* takes no time, but needs its context's turn */
+    OP_WAIT, /* until `value` entries of lane `lane` have ended */
+    OP_HOST, /* holds up its lane, off the GPU, until its process releases it */
+    OP_HOLD, /* the same, but spinning on the GPU */
+};
+
+struct op {
+    uint64_t value, ended;
+    uint32_t kind, lane;
+};
+
+struct lane {
+    uint64_t head, tail; /* how many entries have ended, and been queued */
+    uint64_t progress;   /* of the entry at the head */
+};
+
+struct queue {
+    uint32_t client; /* a serial; 0 if this context is free */
+    uint8_t pending; /* lanes with entries */
+    uint8_t runnable;
+    struct lane lanes[LANES];
+};
+
+/* Small, and apart from the rings, so that a waiter can play a copy of it into the future. */
+struct timeline {
+    uint64_t clock, turn_start, turn_end;
+    uint32_t current, running, loaded, used_queues;
+    struct queue queues[MOST_CONTEXTS];
+};
+
+struct client {
+    uint32_t ticket; /* 0 if this slot is free */
+    uint32_t serial;
+    uint64_t memory;
+};
+
+#define TURN_WAITING (1u << 31)
+struct turn {
+    uint64_t start;
+    uint32_t length, who; /* a serial, and perhaps TURN_WAITING */
+};
+
+struct sighting {
+    uint64_t memory;
+    uint32_t serial;
+    int32_t pid, alive;
+    char tag[68];
+};
+
+struct gpu {
+    struct facts facts;
+    uint32_t lock, tickets, serials;
+    uint64_t swept, turn_count;
+    uint32_t wakeups[MOST_CONTEXTS];
+    struct client clients[MOST_CLIENTS];
+    struct timeline timeline;
+    struct sighting sightings[MOST_SIGHTINGS];
+    struct op rings[MOST_CONTEXTS][LANES][RING];
+    struct turn turns[MOST_TURNS];
+};
+
+/* This process's hold on a GPU. */
+struct device {
+    struct gpu *gpu;
+    char *path;
+    ino_t inode;
+    int map_fd, ticket_fd;
+    uint32_t ticket;
+    struct client *client; /* once it has a context or memory */
+    struct device *next;
+};
+
+/* device.c */
+uint64_t now_ns(void);
+void futex_wait(uint32_t *word, uint32_t seen, uint64_t until);
+void futex_wake(uint32_t *word);
+struct device *device_open(const char *path);
+void device_close(struct device *device);
+/* The GPUs this process can open, each card followed by its MIG instances. Entries of `found` from an earlier
+ * scan, `count` of them, are reused or closed. */
+int device_scan(struct device *found[MOST_DEVICES], int count);
+void device_uuid(const struct device *device, char text[UUID_TEXT]);
+/* Locks the GPU and brings it up to the present. `exact` first looks for dead clients, as is otherwise done only
+ * every few milliseconds. */
+void device_enter(struct device *device, bool exact);
+void device_leave(struct device *device);
+bool device_take(struct device *device, uint64_t bytes);
+void device_give(struct device *device, uint64_t bytes);
+uint64_t device_used(struct device *device);
+/* The live clients, with pids as this process sees them (0 if it cannot). */
+int device_clients(struct device *device, struct sighting seen[MOST_CLIENTS]);
+int device_add_queue(struct device *device);
+void device_remove_queue(struct device *device, int queue);
+
+/* timeline.c; the caller has entered the device, except where it says otherwise. */
+void timeline_advance(struct gpu *gpu, uint64_t until);
+void timeline_drop(struct gpu *gpu, int queue);
+/* Returns how many entries of the lane have ended once this one has. The ring must have room. */
+uint64_t timeline_push(struct gpu *gpu, int queue, int lane, struct op op);
+void timeline_release(struct gpu *gpu, int queue, int lane);
+/* Enters by itself. True if `count` entries have ended; otherwise it first sleeps until they are due. */
+bool timeline_await(struct device *device, int queue, int lane, uint64_t count);

@@ -1,0 +1,287 @@
+/* The mock libcuda.so.1: our own declarations of the driver's ABI, and what its parts share.
+ *
+ * One mutex guards everything in the process, and is let go only to sleep. Handles point at objects whose memory
+ * is never given back, so a stale handle is an error and not a crash.
+ */
+#pragma once
+
+#include "device.h"
+
+#include <pthread.h>
+
+/* Ask for the first versions of the symbols that moved in glibc 2.32 and 2.34, so that old images load us. */
+#if defined(__x86_64__)
+#define FIRST_VERSION(name) __asm__(".symver " #name "," #name "@GLIBC_2.2.5")
+#else
+#define FIRST_VERSION(name) __asm__(".symver " #name "," #name "@GLIBC_2.17")
+#endif
+
+#define CUDA_ERRORS(X) \
+    X(INVALID_VALUE, 1) X(OUT_OF_MEMORY, 2) X(NOT_INITIALIZED, 3) X(NO_DEVICE, 100) X(INVALID_DEVICE, 101) \
+    X(INVALID_CONTEXT, 201) X(INVALID_HANDLE, 400) X(ILLEGAL_STATE, 401) X(NOT_FOUND, 500) X(NOT_READY, 600) \
+    X(CONTEXT_IS_DESTROYED, 709) X(HOST_MEMORY_ALREADY_REGISTERED, 712) X(HOST_MEMORY_NOT_REGISTERED, 713) \
+    X(NOT_PERMITTED, 800) X(NOT_SUPPORTED, 801) X(STREAM_CAPTURE_UNSUPPORTED, 900) \
+    X(STREAM_CAPTURE_INVALIDATED, 901) X(STREAM_CAPTURE_MERGE, 902) X(STREAM_CAPTURE_UNMATCHED, 903) \
+    X(STREAM_CAPTURE_UNJOINED, 904) X(STREAM_CAPTURE_ISOLATION, 905) X(STREAM_CAPTURE_IMPLICIT, 906) \
+    X(CAPTURED_EVENT, 907) X(STREAM_CAPTURE_WRONG_THREAD, 908)
+#define AS_ENUM(name, code) name = code,
+typedef enum { SUCCESS, CUDA_ERRORS(AS_ENUM) } CUresult;
+
+#define REQUIRE(condition, error) \
+    do { \
+        if (!(condition)) return error; \
+    } while (0)
+#define TRY(call) \
+    do { \
+        CUresult failure = (call); \
+        if (failure) return failure; \
+    } while (0)
+
+/* Entry points */
+
+struct offer {
+    const char *name;
+    int version, per_thread;
+    void *function;
+};
+
+#define DEFINE(symbol, name, version, per_thread, ...) \
+    EXPORT CUresult symbol(__VA_ARGS__); \
+    __attribute__((used, section("offers"), aligned(8))) static struct offer offer_##symbol = { \
+        #name, version, per_thread, symbol}; \
+    CUresult symbol(__VA_ARGS__)
+
+/* Exports `name` with the suffix `abi`, and offers it through cuGetProcAddress from `version` on. */
+#define API(name, abi, version, ...) DEFINE(name##abi, name, version, false, __VA_ARGS__)
+
+/* The same with a twin (_ptsz or _ptds), in which stream 0 is the thread's own. The body sees `per_thread`. */
+#define SPREAD(...) __VA_ARGS__
+#define TWINS(name, abi, twin, version, parameters, arguments) \
+    static CUresult name##abi##_body(bool per_thread, SPREAD parameters); \
+    DEFINE(name##abi, name, version, false, SPREAD parameters) { return name##abi##_body(false, SPREAD arguments); } \
+    DEFINE(name##abi##twin, name, MAX(version, 7000), true, SPREAD parameters) { \
+        return name##abi##_body(true, SPREAD arguments); \
+    } \
+    static CUresult name##abi##_body(bool per_thread, SPREAD parameters)
+
+/* Holds the driver's mutex until the function returns. */
+#define ENTER \
+    __attribute__((cleanup(driver_leave))) CUresult refusal = driver_enter(); \
+    REQUIRE(!refusal, refusal)
+/* These two also declare the variable that they name. */
+#define ENTER_CONTEXT(context) \
+    ENTER; \
+    struct context *context; \
+    TRY(context_current(&context))
+#define ENTER_STREAM(stream, handle) \
+    ENTER; \
+    struct stream *stream; \
+    TRY(stream_resolve(handle, per_thread, &stream))
+
+/* Objects */
+
+enum kind { CONTEXT = 1, GREEN, STREAM, EVENT, MODULE, FUNCTION, CAPTURE, GRAPH, NODE, EXECUTABLE, ALLOCATION, POOL,
+            PHYSICAL, MAPPING, ARRAY, KINDS };
+
+struct object {
+    enum kind kind; /* 0 once destroyed */
+    struct object *newer, *older;
+};
+
+void *object_new(enum kind kind, size_t size);
+void object_destroy(void *object);
+bool object_is(const void *handle, enum kind kind);
+extern struct object *newest[KINDS];
+/* The body may destroy the object that it is at. */
+#define EACH(type, name, kind) \
+    for (type *name = (type *)newest[kind], *name##_next; name && (name##_next = (type *)name->object.older, true); \
+         name = name##_next)
+
+struct context {
+    struct object object;
+    struct device *device;
+    int ordinal, queue, references;
+    bool primary, active;
+    unsigned flags;
+    uint64_t id, small_bytes;
+    struct stream *legacy;
+    uint64_t blocking_tail[LANES];  /* the latest work that the legacy stream must follow */
+    uint64_t awaited[LANES][LANES]; /* how far each lane is already ordered after each other */
+    struct event *(*marks)[RING];   /* whose timestamp a ring entry holds */
+    struct callbacks *callbacks[LANES];
+};
+
+/* A place in a lane: reached once `count` of its entries have ended. */
+struct point {
+    struct device *device;
+    int queue, lane;
+    uint64_t count;
+};
+
+struct stream {
+    struct object object;
+    struct context *context;
+    struct point tail;
+    uint64_t id, thread; /* the owner of a per-thread stream */
+    bool blocking;
+    struct capture *capture;
+    bool unjoined;     /* has captured work that no other stream waits for */
+    uint64_t captured; /* how many times it gained work */
+};
+
+struct event {
+    struct object object;
+    struct context *context;
+    unsigned flags;
+    struct point point; /* count 0: never recorded */
+    uint64_t ended;     /* kept here once the ring has come round */
+    uint64_t capture_id, captured;
+    struct stream *captured_in;
+};
+
+enum capture_mode { GLOBAL, THREAD_LOCAL, RELAXED };
+
+struct capture {
+    struct object object;
+    uint64_t id, thread;
+    enum capture_mode mode;
+    bool invalidated, owns_graph;
+    struct stream *origin;
+    struct graph *graph;
+};
+
+enum source { PLAIN, MANAGED, HOST, REGISTERED, POOLED, GRAPH_OWNED, IMPORTED, RESERVED };
+
+struct allocation {
+    struct object object;
+    enum source source;
+    char *address;
+    uint64_t size;
+    struct context *context; /* if it dies with one */
+    int ordinal;
+    struct pool *pool;
+    bool resident; /* graph memory: between the launch that allocates it and its free */
+};
+
+enum location_type { ON_DEVICE = 1, ON_HOST = 2, ON_CURRENT_NUMA_NODE = 4, ON_PART_OF_DEVICE = 6 };
+struct location {
+    int type, id;
+};
+
+struct pool_properties {
+    int allocation_type, handle_types;
+    struct location location;
+    void *unused;
+    size_t most;
+    char reserved[56];
+};
+
+/* What a stream runs, and what a graph is made of. The first values are CUgraphNodeType's. */
+enum command_kind { KERNEL = 0, COPY = 1, FILL = 2, CALL = 3, CHILD = 4, EMPTY = 5, AWAIT = 6, RECORD = 7,
+                    ALLOCATE = 10, RELEASE = 11 };
+
+struct command {
+    enum command_kind kind;
+    uint64_t nanoseconds;
+    union {
+        struct { uint32_t *counter, target; } meeting; /* a kernel with a counter waits for its peers */
+        struct { void *to; const void *from; size_t bytes; } copy;
+        struct { void *to; uint32_t pattern; size_t bytes; } fill;
+        struct { void (*function)(void *); void *argument; } call;
+        struct event *event;
+        struct allocation *allocation;
+        struct graph *child;
+    };
+};
+
+struct kernel_parameters {
+    struct function *function;
+    unsigned grid[3], block[3], shared_bytes;
+    void **arguments, **extra;
+};
+
+static inline uint64_t round_up(uint64_t value, uint64_t unit) {
+    return value > UINT64_MAX - unit ? UINT64_MAX / unit * unit : (value + unit - 1) / unit * unit;
+}
+
+/* cuda_device.c */
+extern pthread_mutex_t driver_mutex;
+extern __thread bool in_callback;
+CUresult driver_enter(void);
+void driver_leave(CUresult *refusal);
+uint64_t new_id(void);
+uint64_t thread_id(void);
+CUresult device_at(int ordinal, struct device **device);
+/* The ordinal of the GPU that a location names, or -1 for the host. */
+CUresult location_ordinal(struct location location, int *ordinal);
+
+/* cuda_context.c */
+CUresult context_current(struct context **context);
+/* NULL means the current one. */
+CUresult context_resolve(struct context *handle, struct context **context);
+void context_drain(struct context *context);
+
+/* cuda_queue.c. Waiting lets go of the driver's mutex. */
+bool point_reached(struct point point);
+void point_await(struct point point);
+struct point lane_tail(struct context *context, int lane);
+/* Waits for room in the stream's lane and orders it against the legacy stream. Then a few entries may be added. */
+CUresult queue_open(struct stream *stream);
+void queue_add(struct stream *stream, struct op op, struct event *marked);
+void queue_follow(struct stream *stream, struct point point);
+CUresult queue_run(struct stream *stream, const struct command *command);
+
+/* cuda_callback.c: a driver thread runs `command`, or awaits `point`, and then lets the stream go on. */
+void callback_add(struct stream *stream, const struct command *command, struct point point);
+void callbacks_stop(struct context *context);
+
+/* cuda_stream.c */
+struct stream *stream_new(struct context *context, bool blocking);
+CUresult stream_resolve(struct stream *handle, bool per_thread, struct stream **stream);
+/* Queues the command, or adds it to the graph being captured. */
+CUresult stream_submit(struct stream *stream, struct command command);
+CUresult stream_synchronize(struct stream *stream);
+
+/* cuda_event.c */
+CUresult event_record(struct event *event, struct stream *stream);
+void event_keep_timestamp(struct event *event, struct point overwritten);
+
+/* cuda_capture.c. Each check that fails also invalidates the captures concerned. */
+CUresult capture_check_stream(struct stream *stream);
+CUresult capture_check_unsafe_call(void);
+CUresult capture_check_context(struct context *context);
+CUresult capture_check_event(struct event *event);
+CUresult capture_invalidate(struct capture *capture, CUresult reason);
+CUresult capture_join(struct stream *stream, struct event *event);
+void capture_abandon(struct stream *stream);
+
+/* cuda_launch.c */
+CUresult kernel_command(const struct kernel_parameters *parameters, struct command *command);
+
+/* cuda_graph.c */
+struct graph *graph_new(void);
+struct node *graph_add(struct graph *graph, struct command command);
+void graph_destroy(struct graph *graph);
+
+/* cuda_memory.c */
+#define PAGE (2 * MIB)
+CUresult memory_take(struct device *device, uint64_t bytes);
+struct allocation *allocation_new(enum source source, uint64_t size, int map_flags);
+struct allocation *allocation_at(uintptr_t address);
+void allocation_destroy(struct allocation *allocation);
+CUresult allocation_free(struct allocation *allocation);
+void memory_forget_context(struct context *context);
+
+/* cuda_pool.c */
+void pool_release(struct allocation *allocation);
+/* Gives back what pools hold beyond their release threshold, or with `all`, beyond what is in use. */
+void pools_trim(bool all);
+CUresult graph_memory_new(int ordinal, uint64_t size, struct allocation **allocation);
+CUresult graph_memory_reserve(int ordinal, uint64_t more);
+void graph_memory_set_resident(struct allocation *allocation, bool resident);
+
+/* cuda_array.c, cuda_copy.c and cuda_sharing.c */
+void arrays_forget_context(struct context *context);
+void move_data(const struct command *command);
+CUresult share_size(uint64_t size, int *descriptor);
+CUresult shared_size(void *descriptor, uint64_t *size);
