@@ -81,7 +81,9 @@ def control_plane(
 
         etcd, storage = _etcd_flags(directory)
         start("etcd", *etcd)
-        start("kube-apiserver", *storage, *_api_flags(authority, port, own_network), gates)
+        # With this gate, the other components wait for a list of an alpha kind.
+        alpha = ["--runtime-config=resource.k8s.io/v1alpha3=true"] * options.gates.get("DRADeviceTaints", 0)
+        start("kube-apiserver", *storage, *_api_flags(authority, port, own_network), gates, *alpha)
         tls = ssl.create_default_context(cafile=authority.certificate)
         tls.load_cert_chain(pki / "admin.crt", pki / "admin.key")
         processes.wait_for(lambda: answers(f"{server}/readyz", tls), "the API server")
