@@ -1,0 +1,80 @@
+"""Everything that a placement is decided from."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from gpuslice.api.core import Pod
+from gpuslice.api.resource import DeviceClass, ResourceClaim, ResourceSlice
+from gpuslice.scheduling.devices import Devices
+from gpuslice.scheduling.labels import Mask
+from gpuslice.scheduling.nodes import Nodes
+
+
+class NodeGpus(NamedTuple):
+    count: np.ndarray
+    left: np.ndarray
+    idle: np.ndarray
+
+
+class Cluster:
+    """The books of nodes, devices, classes and claims.
+
+    Objects may arrive in any order and any number of times. Each `set_` and `remove_` says whether it
+    changed anything that a decision reads, so that a waiting pod need not be judged again for nothing.
+    """
+
+    def __init__(self) -> None:
+        self.nodes = Nodes()
+        self._nowhere = self.nodes.row("")  # stands in where devices are known, but no node is
+        self.devices = Devices(self.nodes)
+        self.classes: dict[str, DeviceClass] = {}
+
+    def set_slice(self, resource_slice: ResourceSlice) -> bool:
+        """Raises `BadInput`, and changes nothing, for a malformed quantity: only a file can hold one."""
+        return self.devices.set_slice(resource_slice)
+
+    def remove_slice(self, name: str) -> bool:
+        """What claims hold of its devices stays held, in case they come back."""
+        return self.devices.remove_slice(name)
+
+    def set_class(self, device_class: DeviceClass) -> bool:
+        old = self.classes.get(device_class.metadata.name)
+        self.classes[device_class.metadata.name] = device_class
+        return old != device_class
+
+    def remove_class(self, name: str) -> bool:
+        return self.classes.pop(name, None) is not None
+
+    def set_claim(self, claim: ResourceClaim) -> bool:
+        """The claim, known by its uid, now holds what its allocation says: nothing, if it has none."""
+        allocation = claim.status.allocation
+        return self.devices.hold(claim.metadata.uid, allocation.devices.results if allocation else ())
+
+    def remove_claim(self, uid: str) -> bool:
+        return self.devices.hold(uid, ())
+
+    def overbooked(self) -> list[frozenset[str]]:
+        """For each device or shared counter that is promised more than it has, the uids of its holders."""
+        return self.devices.overbooked()
+
+    def known_nodes(self) -> Mask:
+        """The rows of every node that a Node or a slice names."""
+        rows = self.nodes.present().copy()
+        rows[list(self.devices.on_node)] = True
+        if not rows.any() and self.devices.attached:
+            rows[self._nowhere] = True
+        return rows
+
+    def gpus_by_node(self) -> NodeGpus:
+        books, size = self.devices, len(self.nodes) + 1
+        left = np.minimum(books.memory_left, books.compute_left)
+        sums = [np.bincount(books.row + 1, each, size)[1:] for each in (books.live, left, left == 1)]
+        return NodeGpus(*sums)
+
+    def observe(self, pod: Pod | None, claims: Sequence[ResourceClaim]) -> None:
+        """Teaches the default policy one arrival, whether or not it will fit. Call it once for each pod.
+
+        It reads classes and slices, so after a restart call it once those are in, for running pods too.
+        """

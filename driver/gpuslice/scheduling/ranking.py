@@ -1,0 +1,158 @@
+"""Puts the promising nodes in order, and the devices on each.
+
+A node's tier says which of the pod's wishes it can grant, and counts before any policy's price. It is a
+hopeful guess until the search has been there.
+"""
+
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping, Sequence
+
+import numpy as np
+
+from gpuslice.api.core import Pod
+from gpuslice.scheduling.capacity import consumption, gpu_fractions
+from gpuslice.scheduling.devices import Entry
+from gpuslice.scheduling.labels import Mask
+from gpuslice.scheduling.needs import Option
+from gpuslice.scheduling.offers import Offer
+from gpuslice.scheduling.pod_requests import effective_requests
+from gpuslice.scheduling.scoring import Policy, Takings, Trial
+from gpuslice.scheduling.sieve import Indices, Numbers, Sieve, Sifted
+from gpuslice.scheduling.wishes import TOPOLOGY, Arrangement, Wish
+
+# What each disappointment adds to a tier. Each outweighs all those below it.
+_LATER_ALTERNATIVE = 1 << 41
+_PREFERENCE = 1 << 4  # for each point of preferred node affinity that the node lacks
+_UNMET = {Wish.REQUEST_APART: 1 << 40, Wish.CLAIM_APART: 8, Wish.NVLINK: 4, Wish.PCIE: 2, Wish.NUMA: 1}
+
+
+class Ranking:
+    def __init__(
+        self, sieve: Sieve, needs: Sequence[Sequence[Sifted]], rows: Mask, pod: Pod | None, policy: Policy
+    ) -> None:
+        self._sieve, self._needs, self._policy = sieve, needs, policy
+        self._cluster = cluster = sieve.cluster
+        self._costs: dict[Option, tuple[Indices, Numbers]] = {}
+        self._preference = np.zeros(len(rows), np.int64) if pod is None else cluster.nodes.preference(pod)
+        self._tiers = -_PREFERENCE * self._preference
+        self._rows = rows.nonzero()[0]
+
+        sums = np.zeros((3, len(rows)))
+        for need in needs:
+            undecided = rows
+            for number, sifted in enumerate(need):
+                here, undecided = undecided & sifted.nodes, undecided & ~sifted.nodes
+                sums += here * self._price(sifted)
+                if number:
+                    self._tiers += here * number * _LATER_ALTERNATIVE
+                if sifted.option.least > 1 and self._is_gpus(sifted):
+                    crowded = sieve.per_node(sifted.devices) < sifted.option.least
+                    self._tiers += (here & crowded) * _UNMET[Wish.REQUEST_APART] // len(needs)
+        for wish, granted in self._guesses():
+            self._tiers += ~granted * _UNMET[wish]
+        requests = effective_requests(pod) if pod else {}
+        trial = Trial(self._rows, requests.get("cpu", 0), requests.get("memory", 0), *sums[:, self._rows])
+        # Rounded, so that the dust of floating point does not decide between equals.
+        self._node_costs = policy.node_costs(cluster, trial).round(11)
+
+    def __iter__(self) -> Iterator[tuple[int, int]]:
+        """Rows, best first, each with its tier at best."""
+        tiers = self._tiers[self._rows]
+        best = int(np.where(tiers == tiers.min(), self._node_costs, np.inf).argmin())
+        yield int(self._rows[best]), int(tiers[best])
+        for position in np.lexsort((self._node_costs, tiers))[1:].tolist():
+            yield int(self._rows[position]), int(tiers[position])
+
+    def tier(self, row: int, arrangement: Arrangement) -> int:
+        chosen = {offer.option for offer, _ in arrangement.picks}
+        later = sum(
+            number for need in self._needs for number, each in enumerate(need) if each.option in chosen
+        )
+        unmet = sum(_UNMET[wish] for wish in arrangement.unmet)
+        return later * _LATER_ALTERNATIVE + unmet - _PREFERENCE * int(self._preference[row])
+
+    def offers(self, row: int) -> list[list[Offer]]:
+        """For each need, the options that could be met on this node, with the cheapest devices first."""
+        return [[self._offer(each, row) for each in need if each.nodes[row]] for need in self._needs]
+
+    def _offer(self, sifted: Sifted, row: int) -> Offer:
+        entries, option = self._sieve.entries(row, sifted.wanted), sifted.option
+        if len(entries) > 1:
+            devices, costs = self._costs[option]
+            own = costs[devices.searchsorted([entry.index for entry in entries])].round(11).tolist()
+            cost = dict(zip(entries, own, strict=True))
+            idle = self._idle_neighbours(row, entries) if self._policy.packs else {}
+            entries.sort(key=lambda entry: (cost[entry], _counters(entry), idle.get(entry, ())))
+        return Offer(option, option.count or len(entries), tuple(entries), option.rules)
+
+    def _idle_neighbours(self, row: int, entries: Collection[Entry]) -> Mapping[Entry, tuple[int, ...]]:
+        """For each idle GPU, how many like it are in its NVLink group, under its PCIe root, and so on."""
+        if sum(not entry.in_use for entry in entries) < 2:
+            return {}
+        groups = {
+            entry: [(name, entry.attribute(name)) for name in TOPOLOGY.values()]
+            for entry in self._cluster.devices.on_node.get(row, ())
+            if entry.kind.is_gpu and not entry.in_use
+        }
+        sizes = Counter(group for own in groups.values() for group in own if group[1] is not None)
+        return {entry: tuple(sizes[group] for group in own) for entry, own in groups.items()}
+
+    def _price(self, sifted: Sifted) -> Numbers:
+        """Prices the option's devices. Returns, by node, the three sums of a `Trial` for the cheapest."""
+        books, option, devices = self._cluster.devices, sifted.option, sifted.devices
+        admin = option.request.admin_access
+        by_kind = [
+            (0.0, 0.0) if admin else gpu_fractions(kind, consumption(kind, option.asked) or ())
+            for kind in books.kinds
+        ]
+        memory, compute = np.array(by_kind).reshape(-1, 2).T[:, books.kind[devices]]
+        costs = self._policy.device_costs(self._cluster, Takings(devices, memory, compute))
+        self._costs[option] = devices, costs
+
+        rows, size = books.row[devices] + 1, len(self._tiers) + 1
+        picked = _cheapest(rows, costs, option.count, size)
+        devices, rows = devices[picked], rows[picked]
+        memory_left, compute_left = books.memory_left[devices], books.compute_left[devices]
+        before = np.minimum(memory_left, compute_left)
+        after = np.maximum(0, np.minimum(memory_left - memory[picked], compute_left - compute[picked]))
+        weights = (costs[picked], before - after, (before == 1) & (after < 1))
+        return np.array([np.bincount(rows, each, size)[1:] for each in weights])
+
+    def _guesses(self) -> Iterator[tuple[Wish, Mask]]:
+        """Where the wishes of a pod with several GPUs might be granted, going by each need's first option."""
+        gpus = [need[0] for need in self._needs if len(need) == 1 and self._is_gpus(need[0])]
+        if len(self._needs) == 1 and self._is_gpus(self._needs[0][0]):
+            gpus = [self._needs[0][0]]
+        total = sum(each.option.least for each in gpus)
+        if total < 2:
+            return
+        one_claim = len({each.option.claim.metadata.uid for each in gpus}) == 1
+        if one_claim and len(gpus) > 1:
+            union = np.unique(np.concatenate([each.devices for each in gpus]))
+            yield Wish.CLAIM_APART, self._sieve.per_node(union) >= total
+        for wish, attribute in TOPOLOGY.items():
+            yield wish, self._sieve.grouped(gpus, attribute, apart=one_claim)
+
+    def _is_gpus(self, sifted: Sifted) -> bool:
+        books = self._cluster.devices
+        return bool(np.array([kind.is_gpu for kind in books.kinds], bool)[books.kind[sifted.devices]].all())
+
+
+def _cheapest(rows: Indices, costs: Numbers, count: int | None, size: int) -> Indices:
+    """The positions of the `count` lowest costs in each row; of all, if there is no count."""
+    if count is None:
+        return np.arange(len(rows))
+    if count == 1:
+        least, position = np.full(size, np.inf), np.full(size, -1)
+        np.minimum.at(least, rows, costs)
+        lowest = (costs == least[rows]).nonzero()[0]
+        position[rows[lowest]] = lowest
+        return position[position >= 0]
+    order = np.lexsort((costs, rows))
+    counts = np.bincount(rows, minlength=size)
+    return order[np.arange(len(rows)) - (counts.cumsum() - counts)[rows[order]] < count]
+
+
+def _counters(entry: Entry) -> int:
+    """Small partitions first: they leave most for others."""
+    return sum(number for _, number in entry.counters)

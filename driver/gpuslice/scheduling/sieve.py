@@ -1,0 +1,252 @@
+"""Sifts every device of the cluster at once, to find the nodes that are worth searching.
+
+It lets through whatever could fit, and little else, so the search seldom looks at a second node. It also
+remembers why it turned each device down, which is what a waiting user is told.
+"""
+
+from collections.abc import Collection, Hashable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpuslice.cel.selector import SelectorError, compile_selector
+from gpuslice.scheduling.capacity import Kind, consumption
+from gpuslice.scheduling.cluster import Cluster
+from gpuslice.scheduling.devices import Entry
+from gpuslice.scheduling.labels import Mask
+from gpuslice.scheduling.needs import MOST_DEVICES, Filter, Option
+from gpuslice.scheduling.outcomes import Fault, Refusal, Shortage
+from gpuslice.scheduling.pools import Reach, reach_of
+from gpuslice.scheduling.verdicts import FAILS, MATCHES, verdicts
+
+Indices = NDArray[np.intp]
+Numbers = NDArray[np.float64]
+
+_PLENTY = 1000 * MOST_DEVICES  # more shares than any pod's claims could ask for
+
+
+@dataclass(frozen=True, slots=True)
+class Stage:
+    """One test, and the devices that have passed it and every test before it."""
+
+    shortage: Shortage
+    filter: Filter | None
+    passed: Mask
+
+
+@dataclass(frozen=True, slots=True)
+class Sifted:
+    """What the cluster has for one option. Masks are over devices, except `nodes`."""
+
+    option: Option
+    stages: tuple[Stage, ...]
+    failing: Mask
+    """Those on which a selector raises an error, and which Kubernetes would put it to."""
+    wanted: Mask
+    """The devices it may have. For `All`, the devices it must have, whether or not it can."""
+    devices: Indices
+    """Those it can have, and for each the `shares` that fit."""
+    shares: Numbers
+    nodes: Mask
+
+
+class Sieve:
+    """Looks at the devices within reach of the `rows` of nodes, for one decision."""
+
+    def __init__(self, cluster: Cluster, rows: Mask, drivers: Collection[str] | None) -> None:
+        self.cluster, self.rows, self._drivers = cluster, rows, drivers
+        self._devices = cluster.devices
+        self._reached: dict[Reach, Mask] = {}
+        self.visible: Mask = self._devices.live & np.append(rows, True)[self._devices.row]
+
+    def sift(self, option: Option) -> Sifted:
+        devices, admin = self._devices, option.request.admin_access
+        stages: list[Stage] = []
+        passed, failing = self.visible, np.zeros_like(self.visible)
+        for each in option.filters:
+            found = verdicts(devices, each.expression, passed)
+            failing |= passed & (found == FAILS)
+            passed = passed & (found == MATCHES)
+            stages.append(Stage(Shortage.SELECTOR, each, passed))
+        selected = passed
+
+        offered = self._kinds_where([consumption(kind, option.asked) is not None for kind in devices.kinds])
+        room = self._room(option)
+        for shortage, passing in self._tests(option, offered, room):
+            if passing is not None:
+                passed = passed & passing
+                stages.append(Stage(shortage, None, passed))
+        usable = passed.nonzero()[0]
+        if option.count is None:
+            wanted = selected
+            for passing in (offered, room):
+                wanted = wanted if passing is None else wanted & passing
+            shares = np.ones(len(usable))
+            count = self.per_node(usable, shares)
+            nodes = (count > 0) & (self.per_node((wanted & ~passed).nonzero()[0]) == 0)
+        else:
+            wanted, shares = passed, self._shares(option, usable)
+            failing &= devices.sound if admin else devices.sound & ~devices.taken
+            nodes = self.per_node(usable, shares) >= option.count
+        return Sifted(option, tuple(stages), failing, wanted, usable, shares, nodes & self.rows)
+
+    def promising(self, needs: Sequence[Sequence[Sifted]]) -> Mask:
+        """The nodes where each need could be met alone, and that have enough for all of them together."""
+        rows = self.rows.copy()
+        for need in needs:
+            rows &= np.logical_or.reduce([each.nodes for each in need])
+        plain = [need for need in needs if not need[0].option.request.admin_access]
+        if len(plain) > 1:
+            most = np.zeros(len(self.visible))
+            for each in (each for need in plain for each in need):
+                most[each.devices] = np.maximum(most[each.devices], self._shares(each.option, each.devices))
+            used = most.nonzero()[0]
+            least = sum(min(each.option.least for each in need) for need in plain)
+            rows &= self.per_node(used, most[used]) >= least
+        fixed = [need[0] for need in needs if len(need) == 1]
+        for rule in {rule for each in fixed for rule in each.option.rules if not rule.distinct}:
+            rows &= self.grouped([each for each in fixed if rule in each.option.rules], rule.attribute)
+        return rows
+
+    def grouped(self, bound: Sequence[Sifted], attribute: str, *, apart: bool = False) -> Mask:
+        """The nodes where devices with one value of the attribute could meet each of these options.
+
+        With `apart`, the options are taken to want different devices for every share.
+        """
+        union = np.zeros_like(self.visible)
+        for each in bound:
+            union[each.devices] = True
+        if (self._devices.row[union] < 0).any():
+            return self.rows  # an attached device is in many nodes' groups: leave it to the search
+        group = self._groups(attribute, union)
+        size = int(group.max(initial=0)) + 1
+        enough = np.arange(size) > 0
+        for each in bound:
+            enough &= np.bincount(group[each.devices], each.shares, size) >= each.option.least
+        if apart:
+            enough &= np.bincount(group[union], minlength=size) >= sum(each.option.least for each in bound)
+        rows = np.zeros_like(self.rows)
+        rows[self._devices.row[union & enough[group]]] = True
+        return rows
+
+    def per_node(self, devices: Indices, weights: Numbers | None = None) -> Numbers:
+        """For each node, the sum of the weights of those of these devices that it can use."""
+        weights = np.ones(len(devices)) if weights is None else weights
+        rows = self._devices.row[devices]
+        sums = np.bincount(rows + 1, weights, len(self.rows) + 1).astype(np.float64, copy=False)
+        if sums[0]:
+            by_reach: dict[Reach, float] = {}
+            for index, weight in zip(devices[rows < 0].tolist(), weights[rows < 0].tolist(), strict=True):
+                reach = self._devices.entries[index].reach
+                by_reach[reach] = by_reach.get(reach, 0) + weight
+            for reach, weight in by_reach.items():
+                sums[1:] += weight * self.reached(reach)
+        return sums[1:]
+
+    def reached(self, reach: Reach) -> Mask:
+        """Where no Node is known, as when a file of slices is checked, a selector rules out nothing."""
+        if reach not in self._reached:
+            nodes, rows = self.cluster.nodes, np.ones_like(self.rows)
+            if reach.node_name:
+                rows = np.arange(len(rows)) == nodes.find(reach.node_name)
+            elif reach.selector is not None and nodes.present().any():
+                rows = nodes.matching(reach.selector)
+            self._reached[reach] = rows
+        return self._reached[reach]
+
+    def entries(self, row: int, among: Mask) -> list[Entry]:
+        """Those of these devices that a node can use, in the order in which Kubernetes would try them."""
+        found = [entry for entry in self._devices.on_node.get(row, ()) if among[entry.index]]
+        for reach, entries in self._devices.attached.items():
+            if (kept := [entry for entry in entries if among[entry.index]]) and self.reached(reach)[row]:
+                found += kept
+        return sorted(found, key=lambda entry: (entry.pool, entry.order))
+
+    def check_all(self, sifted: Sifted) -> None:
+        """`All` is an error, on any node, unless it can be known just which devices it means."""
+        for row in (self.rows & (self.per_node(sifted.failing.nonzero()[0]) > 0)).nonzero()[0][:1]:
+            raise selector_refusal(sifted.option, self.entries(row, sifted.failing)[0])
+        for (driver, name), pool in self._devices.flawed_pools.items():
+            specs = [each.spec for each in pool.slices]
+            reaches = {reach_of(spec, device) for spec in specs for device in spec.devices}
+            reaches |= {Reach(spec.node_name) for spec in specs if spec.node_name}
+            if any((self.reached(reach) & self.rows).any() for reach in reaches):
+                raise Refusal(
+                    Fault.UNUSABLE_POOL,
+                    f"{sifted.option} asks for all devices, but pool {name} of {driver} {pool.flaw}: "
+                    "wait for that driver to publish it, or ask for a count",
+                )
+
+    def _tests(
+        self, option: Option, offered: Mask | None, room: Mask | None
+    ) -> Iterator[tuple[Shortage, Mask | None]]:
+        """Lasting reasons come before passing ones. None is a test that every device passes."""
+        devices, drivers = self._devices, self._drivers
+        ours = [drivers is None or kind.driver in drivers for kind in devices.kinds]
+        yield Shortage.OTHER_DRIVER, self._kinds_where(ours)
+        yield Shortage.CAPACITY_NOT_OFFERED, offered
+        yield Shortage.UNUSABLE_POOL, devices.sound if devices.flawed_pools else None
+        yield Shortage.TAINTED, self._kinds_where([_tolerated(option, kind) for kind in devices.kinds])
+        if not option.request.admin_access:
+            yield Shortage.IN_USE, ~devices.taken
+            yield Shortage.NO_ROOM, room
+            yield Shortage.NO_COUNTERS, ~devices.starved if devices.counters_left else None
+
+    def _kinds_where(self, passes: list[bool]) -> Mask | None:
+        return None if all(passes) else np.array(passes)[self._devices.kind]
+
+    def _takes(self, option: Option) -> Iterator[tuple[Numbers, Numbers]]:
+        """For each capacity: what is free, by device, and what a share takes, by kind."""
+        takes: dict[str, list[float]] = {}
+        for kind in self._devices.kinds:
+            for name, number in consumption(kind, option.asked) or ():
+                takes.setdefault(name, [-np.inf] * len(self._devices.kinds))[kind.number] = number
+        for name, by_kind in takes.items():
+            yield self._devices.free[name], np.array(by_kind, np.float64)
+
+    def _room(self, option: Option) -> Mask | None:
+        """Floats may round two close amounts together, but never swap them, so nothing that fits is lost."""
+        room = None
+        for free, takes in () if option.request.admin_access else self._takes(option):
+            enough = free >= takes[self._devices.kind]
+            room = enough if room is None else room & enough
+        return room
+
+    def _shares(self, option: Option, usable: Indices) -> Numbers:
+        """At least as many as fit on each device."""
+        kinds = self._devices.kind[usable]
+        shared = np.array([kind.shared for kind in self._devices.kinds], bool)[kinds]
+        shares = np.where(shared, np.inf, 1.0)
+        for free, takes in () if option.request.admin_access else self._takes(option):
+            if (takes > 0).any():
+                each = takes[kinds]
+                fitting = np.divide(free[usable], each, out=np.full(len(usable), np.inf), where=each > 0)
+                np.minimum(shares, np.floor(fitting + 1e-9), out=shares)
+        return np.minimum(shares, _PLENTY)
+
+    def _groups(self, attribute: str, wanted: Mask) -> Indices:
+        """The same number for devices of one node with one value of the attribute; 0 for those without."""
+
+        def find(index: int) -> Hashable:
+            entry = self._devices.entries[index]
+            value = entry.attribute(attribute)
+            return None if value is None else (entry.reach.node_name, value)
+
+        codes = self._devices.columns.codes(("group", attribute), wanted, find)
+        return np.maximum(codes, 0, dtype=np.intp)
+
+
+def selector_refusal(option: Option, entry: Entry) -> Refusal:
+    """The error of a device that is `failing`."""
+    for each in option.filters:
+        try:
+            compile_selector(each.expression).matches(entry.view)
+        except SelectorError as error:
+            return Refusal(Fault.BAD_SELECTOR, f"{option}, pool {entry.id[1]}: {each.owner} {error}")
+    # The verdict was kept, and a costly selector has been compiled afresh since.
+    return Refusal(Fault.BAD_SELECTOR, f"{option}: a selector costs too much: use fewer loops")
+
+
+def _tolerated(option: Option, kind: Kind) -> bool:
+    return all(any(each.tolerates(taint) for each in option.request.tolerations) for taint in kind.taints)
