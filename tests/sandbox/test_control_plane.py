@@ -37,7 +37,7 @@ def test_keys_are_closed_to_other_users(plane):
 
 
 def test_a_service_account_has_its_own_rights_and_no_more(plane, namespace):
-    account = Cluster(plane.kubeconfig_for(namespace, "default"), plane.programs)
+    account = Cluster(plane.kubeconfig_for(namespace, "default"), plane.programs, plane.cache)
     assert f"system:serviceaccount:{namespace}:default" in account.kubectl("auth", "whoami")
     with pytest.raises(CommandFailed, match="forbidden"):
         account.get("nodes")

@@ -95,6 +95,8 @@ def install_without_pods(
     rendered = cluster.helm("template", "--kube-version", version, *_release(values or {}, settings))
     objects = [each for each in yaml.safe_load_all(rendered) if each]
     cluster.create_namespace(NAMESPACE)
+    # A local controller has put a URL there, which cannot stand beside the chart's Service.
+    cluster.kubectl("delete", "mutatingwebhookconfiguration", RELEASE, "--ignore-not-found")
     cluster.apply(*(each for each in objects if each["kind"] not in _WORKLOADS), namespace=NAMESPACE)
     return [each for each in objects if each["kind"] in _WORKLOADS]
 

@@ -26,11 +26,8 @@ class Cluster:
     kubeconfig: Path
     programs: Path
     """The folder that holds kubectl and helm."""
-
-    @property
-    def cache(self) -> Path:
-        """Where kubectl keeps what it learns, instead of the user's home."""
-        return self.kubeconfig.parent / "kubectl-cache"
+    cache: Path
+    """Where they keep what they learn, instead of the user's home."""
 
     def command(self, *args: str | Path) -> list[str | Path]:
         """A kubectl command line for this cluster, whatever the environment names."""
@@ -61,6 +58,15 @@ class Cluster:
         self.apply({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name}})
         account = ("get", "serviceaccount", "default", "--namespace", name, "--ignore-not-found")
         wait_for(lambda: self.kubectl(*account), f"the default service account of namespace {name}")
+
+    def wait_until_ready(self, namespace: str, *pods: str, timeout: float = 120) -> None:
+        """If they do not get there, the error holds the namespace's warnings."""
+        names = [f"pod/{name}" for name in pods]
+        try:
+            self.kubectl("wait", "--for=condition=Ready", f"--timeout={timeout}s", "-n", namespace, *names)
+        except CommandFailed as error:
+            warnings = self.kubectl("events", "--types=Warning", "--namespace", namespace)
+            raise CommandFailed(f"{error}\n{warnings}") from None
 
 
 def output(command: list[str | Path], what: str, stdin: str = "", **variables: str) -> str:

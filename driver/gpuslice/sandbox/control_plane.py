@@ -95,7 +95,9 @@ def control_plane(
             start_client("kube-scheduler", *limits)
         account = f"{server}/api/v1/namespaces/default/serviceaccounts/default"
         processes.wait_for(lambda: answers(account, tls), "the controller manager")
-        yield ControlPlane(admin, folder, directory, server, authority, processes)
+        yield ControlPlane(
+            admin, folder, directory / "kubectl-cache", directory, server, authority, processes
+        )
 
 
 def answers(url: str, tls: ssl.SSLContext) -> bool:

@@ -8,19 +8,19 @@ import logging
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from datetime import UTC, datetime
 from typing import Any, NoReturn
 
 import msgspec
 
 from gpuslice.api.core import Pod
-from gpuslice.api.meta import Object
 from gpuslice.gpu import mock_spec
 from gpuslice.gpu.discovery import Gpu, MigInstance, semantic_version
 from gpuslice.kube import kinds
 from gpuslice.kube.client import Client, connect
+from gpuslice.kube.clock import timestamp
 from gpuslice.kube.errors import ApiError, Conflict, NotFound
 from gpuslice.kube.informer import Informer
+from gpuslice.kube.lease import LEASES
 from gpuslice.plugin.slices import resource_slice
 from gpuslice.sandbox.cluster import HOLLOW, NODE_KIND, CommandFailed
 from gpuslice.sandbox.control_plane import NODE_GRACE_SECONDS, ControlPlane
@@ -28,7 +28,6 @@ from gpuslice.sandbox.processes import Processes
 
 log = logging.getLogger(__name__)
 
-_LEASES = kinds.Kind("coordination.k8s.io/v1", "Lease", "leases", Object)
 _GROUP = "sandbox.gpuslice.dev/hollow-group"
 _WRITERS = 8
 
@@ -84,7 +83,7 @@ def hollow_nodes(plane: ControlPlane, nodes: Hollow, *, delete: bool = True) -> 
 
 def _delete(plane: ControlPlane, nodes: Hollow) -> None:
     with suppress(CommandFailed):  # A test may have stopped the control plane.
-        for path in (kinds.SLICES.path(), kinds.NODES.path(), _LEASES.path("kube-node-lease")):
+        for path in (kinds.SLICES.path(), kinds.NODES.path(), LEASES.path("kube-node-lease")):
             plane.kubectl("delete", "--raw", f"{path}?labelSelector={_GROUP}={nodes.prefix}")
 
 
@@ -163,7 +162,12 @@ async def _register(client: Client, nodes: Hollow, name: str) -> None:
     group = {_GROUP: nodes.prefix}
     resources = {"cpu": nodes.cpu, "memory": nodes.memory, "ephemeral-storage": "1Ti", "pods": "250"}
     labels = {"kubernetes.io/hostname": name, "kubernetes.io/os": "linux", NODE_KIND: HOLLOW}
-    ready = {"type": "Ready", "status": "True", "lastHeartbeatTime": _now(), "lastTransitionTime": _now()}
+    ready = {
+        "type": "Ready",
+        "status": "True",
+        "lastHeartbeatTime": timestamp(),
+        "lastTransitionTime": timestamp(),
+    }
     node = {
         "metadata": {"name": name, "labels": labels | group | nodes.labels},
         "status": {"capacity": resources, "allocatable": resources, "conditions": [ready]},
@@ -193,13 +197,13 @@ async def _keep_alive(client: Client, nodes: Hollow) -> NoReturn:
             await asyncio.sleep(NODE_GRACE_SECONDS / 3 / nodes.count)
             lease = {
                 "metadata": {"name": name, "labels": {_GROUP: nodes.prefix}},
-                "spec": {"holderIdentity": name, "renewTime": _now()},
+                "spec": {"holderIdentity": name, "renewTime": timestamp()},
             }
             try:
                 try:
-                    await client.patch(_LEASES, name, lease, "kube-node-lease")
+                    await client.patch(LEASES, name, lease, "kube-node-lease")
                 except NotFound:
-                    await client.create(_LEASES, lease, "kube-node-lease")
+                    await client.create(LEASES, lease, "kube-node-lease")
             except ApiError as error:
                 log.warning("node %s: %s", name, error)
 
@@ -209,12 +213,12 @@ async def _tend(client: Client, pod: Pod, start: bool) -> None:
     if meta.deletion_timestamp:
         await client.delete(kinds.PODS, meta.name, meta.namespace, uid=meta.uid, grace_seconds=0)
     elif start and pod.status.phase == "Pending":
-        running = {"ready": True, "started": True, "state": {"running": {"startedAt": _now()}}}
+        running = {"ready": True, "started": True, "state": {"running": {"startedAt": timestamp()}}}
         status = {
             "phase": "Running",
-            "startTime": _now(),
+            "startTime": timestamp(),
             "conditions": [
-                {"type": condition, "status": "True", "lastTransitionTime": _now()}
+                {"type": condition, "status": "True", "lastTransitionTime": timestamp()}
                 for condition in ("Initialized", "ContainersReady", "Ready")
             ],
             "containerStatuses": [{"name": container.name, **running} for container in pod.spec.containers],
@@ -223,10 +227,6 @@ async def _tend(client: Client, pod: Pod, start: bool) -> None:
         await client.patch(
             kinds.PODS, meta.name, body, meta.namespace, subresource="status", style="strategic-merge"
         )
-
-
-def _now() -> str:
-    return datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
 
 
 if __name__ == "__main__":

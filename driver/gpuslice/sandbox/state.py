@@ -57,7 +57,7 @@ class State:
 
     @property
     def cluster(self) -> Cluster:
-        return Cluster(self.directory / "kubeconfig", self.directory / "bin")
+        return Cluster(self.directory / "kubeconfig", self.directory / "bin", self.private / "kubectl-cache")
 
     @property
     def private(self) -> Path:
@@ -116,7 +116,7 @@ class State:
         """Removes what a sandbox that has ended left, and only that. The plan goes last."""
         self.read().remove_cgroups()
         cluster = self.cluster
-        for folder in (self.private, cluster.programs, cluster.cache):
+        for folder in (self.private, cluster.programs):
             with suppress(FileNotFoundError):
                 shutil.rmtree(folder)
         for file in (cluster.kubeconfig, self.plan_file):

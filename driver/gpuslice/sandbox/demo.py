@@ -1,0 +1,177 @@
+"""The demo: pods are packed onto one GPU, and held to their memory and their share of its time.
+
+Every figure is read from the cluster or from the mock GPU's own record. If one is not what gpuslice
+promises, the demo fails.
+"""
+
+import json
+import subprocess
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.padding import Padding
+from rich.table import Table
+
+from gpuslice.api.errors import GpusliceError
+from gpuslice.gpu import mock
+from gpuslice.sandbox import lifecycle, manifests, report, stages
+from gpuslice.sandbox.processes import wait_for
+from gpuslice.sandbox.programs import Unavailable
+from gpuslice.sandbox.stages import Pods, Stage, Tenant
+from gpuslice.sandbox.state import State
+
+_NEIGHBOURS = [Tenant(name, "5Gi", 25, ("busy", "--memory=2Gi")) for name in ("ash", "birch", "cedar")]
+_GREEDY = Tenant("greedy", "5Gi", 25, ("allocate", "3Gi", "3Gi", "--hold=inf"))
+_RIVALS = [Tenant("small", "5Gi", 25, ("busy",)), Tenant("large", "5Gi", 75, ("busy",))]
+_SECONDS = 10
+_TOLERANCE = 5
+
+_console = Console(markup=False, highlight=False, emoji=False)
+
+
+def run(directory: Path, *, keep: bool) -> None:
+    _say("gpuslice lets pods share GPUs. This demo needs none: it runs on a mock of NVIDIA's driver.")
+    lack = lifecycle.why_no_real_nodes()
+    shape = lifecycle.Shape(nodes=0, hollow_nodes=2) if lack else lifecycle.Shape()
+    left_out = [f"Pods in real containers, because {lack}"] if lack else []
+    with ExitStack() as stack:
+        state: State | None = None
+        try:
+            state = stack.enter_context(lifecycle.running(directory, shape, report.step, keep=keep))
+        except Unavailable as reason:
+            left_out.append(f"Kubernetes, because {reason}")
+
+        _heading("1. Four pods on one GPU")
+        if state:
+            _show_packing(Pods(state.cluster), hollow=bool(lack))
+        else:
+            _simulate("pack", "With no cluster, here is the same placement code on a made-up workload.")
+
+        if state and not lack:
+            _show_limits(Pods(state.cluster))
+        elif (mock.LIBRARY_DIR / mock.LIBRARIES[0]).exists():
+            _say(
+                "\nThe rest needs no Kubernetes: `gpuslice agent --standalone` and `gpuslice run`, on one A100."
+            )
+            with stages.standalone() as stage:
+                stage.start([*_NEIGHBOURS, _GREEDY])
+                _show_limits(stage)
+        else:
+            left_out.append("Real processes held to their memory and time, because the mock GPU needs Linux.")
+            _heading("2. Time is shared as guaranteed")
+            _simulate("share", "With no mock GPU, here is the same policy in simulated time.")
+
+        if left_out:
+            _heading("Left out")
+            _say("\n".join(f"- {part}" for part in left_out))
+        _say("")
+    if state and keep:
+        _say("The sandbox is still up, with the demo's pods. To look around:")
+        print(f"{report.exports(state)}\nkubectl get pods,resourceclaims\n")
+        print(f"To remove it: {report.down_command(state)}")
+    else:
+        _say("Done. Nothing is left running." + (" With --keep, the cluster stays up." if state else ""))
+
+
+def _show_packing(stage: Pods, *, hollow: bool) -> None:
+    _say("Each pod claims a slice: 5Gi of memory, and 25% of a GPU's time.")
+    if hollow:
+        _say("The control plane and gpuslice's controller are real. The nodes run their pods only on paper.")
+    with report.step("Starting four pods"):
+        stage.start([*_NEIGHBOURS, _GREEDY])
+    placed = manifests.placements(stage.cluster, stage.namespace)
+    gpus = manifests.gpus(stage.cluster)
+    pods = {gpu: sorted(name for name, slices in placed.items() if gpu in slices) for gpu in sorted(gpus)}
+    rows = [(*gpu, gpus[gpu], ", ".join(names) or "(empty)") for gpu, names in pods.items()]
+    _table(("Node", "GPU", "Model", "Pods"), rows)
+    _expect(sum(map(bool, pods.values())) == 1, "the four pods are not all on one GPU")
+    _say(f"They fill one GPU, so the other {len(gpus) - 1} stay free for jobs that need a whole one.")
+
+
+def _show_limits(stage: Stage) -> None:
+    _show_memory(stage)
+    _show_time(stage)
+
+
+def _show_memory(stage: Stage) -> None:
+    _heading(f"2. A {stage.noun} is refused memory beyond its slice")
+    _say("`greedy` asks CUDA for 3Gi, twice. The card has room for both, but its slice does not.")
+    with report.step("Reading the GPU's record"):
+        events = _events(stage, _GREEDY, until="holding")
+        for tenant in _NEIGHBOURS:
+            _events(stage, tenant, until="busy")
+        uses = stage.uses(2)
+    device, *answers = events[:-1]
+    rows = [("cuMemGetInfo", f"a GPU with {_gibibytes(device['total'])}")]
+    rows += [(f"cuMemAlloc {_gibibytes(each['bytes'])}", each.get("error", "granted")) for each in answers]
+    _table(("greedy calls", "and gets"), rows)
+    _expect(
+        [each["event"] for each in answers] == ["allocated", "refused"], "greedy was not held to its slice"
+    )
+    _say("Its neighbours go on, and borrow the time it leaves idle. Just afterwards, the GPU recorded:")
+    held = [(name, _gibibytes(use.memory), f"{use.time:.0f}%") for name, use in uses.items()]
+    _table((stage.noun.title(), "Memory held", "GPU time"), held)
+    _expect(all(each.name in uses and uses[each.name].time for each in _NEIGHBOURS), "a neighbour stopped")
+
+
+def _show_time(stage: Stage) -> None:
+    _heading("3. Time is shared as guaranteed")
+    _say("Two others take their place. Both try to use all of the GPU; left alone, each would get half.")
+    with report.step(f"Starting them, and measuring for {_SECONDS} s"):
+        stage.start(_RIVALS)
+        for tenant in _RIVALS:
+            _events(stage, tenant, until="progress")
+        uses = stage.uses(_SECONDS)
+    got = {each: uses[each.name].time if each.name in uses else 0 for each in _RIVALS}
+    rows = [
+        (each.name, f"{each.compute}%", f"{time:.1f}%", "#" * round(time / 3)) for each, time in got.items()
+    ]
+    _table((stage.noun.title(), "Guaranteed", "The GPU recorded", ""), rows)
+    _expect(
+        all(abs(time - each.compute) <= _TOLERANCE for each, time in got.items()),
+        f"a share is more than {_TOLERANCE} points from its guarantee (a very busy machine can cause that)",
+    )
+
+
+def _simulate(command: str, why: str) -> None:
+    _say(f"{why}\n$ gpuslice simulate {command}")
+    _expect(not subprocess.call([*stages.GPUSLICE, "simulate", command]), "the simulation failed")
+
+
+def _events(stage: Stage, tenant: Tenant, *, until: str) -> list[dict[str, Any]]:
+    def read() -> list[dict[str, Any]]:
+        text = stage.output(tenant)
+        events = [json.loads(line) for line in text.split("\n")[:-1] if line.startswith("{")]
+        kinds = [each["event"] for each in events]
+        _expect("failed" not in kinds, f"{tenant.name} could not use its GPU:\n{text}")
+        return events if until in kinds else []
+
+    return wait_for(read, f"{tenant.name} to get to work", pause=0.3)
+
+
+def _expect(holds: bool, otherwise: str) -> None:
+    if not holds:
+        raise GpusliceError(f"the demo did not go as it should: {otherwise}")
+
+
+def _gibibytes(size: int) -> str:
+    return f"{round(size / 2**30, 1):g}Gi"
+
+
+def _say(text: str) -> None:
+    _console.print(text, soft_wrap=True)
+
+
+def _heading(text: str) -> None:
+    _console.print(f"\n{text}", style="bold")
+
+
+def _table(columns: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    table = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False)
+    for row in rows:
+        table.add_row(*row)
+    _console.print(Padding(table, (1, 2), expand=False))
