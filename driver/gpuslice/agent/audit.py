@@ -1,0 +1,128 @@
+"""Compares the ledgers with what NVML says each process holds.
+
+The two are read at different moments, and the driver frees a dead process's memory a little late. So only
+what two audits running agree on is charged or reported.
+"""
+
+import logging
+from collections.abc import Mapping, Sequence
+
+from gpuslice.agent import processes
+from gpuslice.agent.control import Breach, Finding
+from gpuslice.agent.store import SLICES_IN_CONTAINER
+from gpuslice.agent.tenant import Tenant
+from gpuslice.api.quantity import MIB
+
+log = logging.getLogger(__name__)
+
+# Code and the driver's own pages load after the last allocation that we could refuse. That is no breach.
+TOLERANCE = 128 * MIB
+
+
+class Audit:
+    """Of one GPU."""
+
+    def __init__(self, gpu: str) -> None:
+        self.gpu = gpu
+        self.findings: tuple[Finding, ...] = ()
+        # By slice, its processes that are not clients of it, and what they hold.
+        self.strays: dict[str, dict[int, int]] = {}
+        self._unbooked: dict[int, int] = {}
+        self._suspected: set[tuple[Breach, str | None, int]] = set()
+
+    def compare(self, tenants: Sequence[Tenant], memory: Mapping[int, int]) -> None:
+        """Given NVML's figure for each pid, charge slices for what their ledgers lack, and note breaches."""
+        owners: dict[int, list[Tenant]] = {}
+        unbooked: dict[int, int] = {}
+        unseen: dict[Tenant, dict[int, int]] = {tenant: {} for tenant in tenants}
+        self.strays = {}
+        for pid, held in memory.items():
+            booked = {tenant: part for tenant in tenants if (part := tenant.held_by(pid)) is not None}
+            owners[pid] = list(booked) or _owners(pid, tenants)
+            unbooked[pid] = max(held - sum(booked.values()), 0)
+            if owners[pid]:
+                owner = owners[pid][0]
+                if confirmed := min(unbooked[pid], self._unbooked.get(pid, 0)):
+                    unseen[owner][pid] = confirmed
+                if not booked:
+                    self.strays.setdefault(owner.slice.id, {})[pid] = held
+        self._unbooked = unbooked
+        for tenant, amounts in unseen.items():
+            tenant.set_unseen(amounts)
+        self._confirm(self._breaches(tenants, memory, owners))
+
+    def forget(self, pid: int) -> None:
+        """It is about to book what it has, so what we saw before says nothing."""
+        self._unbooked.pop(pid, None)
+
+    def _breaches(
+        self, tenants: Sequence[Tenant], memory: Mapping[int, int], owners: Mapping[int, list[Tenant]]
+    ) -> list[Finding]:
+        found = []
+
+        def note(breach: Breach, slice_id: str | None, pids: list[int], message: str) -> None:
+            held = sum(memory[pid] for pid in pids)
+            text = message.format(held=f"{held // MIB} MiB of {self.gpu}")
+            found.append(
+                Finding(
+                    breach=breach,
+                    gpu=self.gpu,
+                    slice_id=slice_id,
+                    pids=tuple(pids),
+                    memory=held,
+                    message=text,
+                )
+            )
+
+        for pid in sorted(pid for pid, tenants in owners.items() if not tenants):
+            note(
+                Breach.UNCLAIMED, None, [pid], f"process {pid} holds {{held}} and has no claim on it: stop it"
+            )
+        for tenant in tenants:
+            if not tenant.slice.shim:
+                continue
+            name = tenant.slice.id
+            for pid in sorted(self.strays.get(name, ())):
+                note(
+                    Breach.BYPASSED,
+                    name,
+                    [pid],
+                    f"process {pid} of slice {name} holds {{held}} without the shim, so nothing limits it: "
+                    "give it a whole GPU",
+                )
+            pids = sorted(pid for pid, tenants in owners.items() if tenants and tenants[0] is tenant)
+            size = sum(other.slice.memory for other in {other for pid in pids for other in owners[pid]})
+            if sum(memory[pid] for pid in pids) > size + TOLERANCE:
+                note(
+                    Breach.EXCESS,
+                    name,
+                    pids,
+                    f"slice {name} holds {{held}} and may hold {size // MIB} MiB: claim more, or use less",
+                )
+        return found
+
+    def _confirm(self, found: list[Finding]) -> None:
+        known = {_key(finding) for finding in self.findings}
+        self.findings = tuple(finding for finding in found if _key(finding) in self._suspected)
+        self._suspected = {_key(finding) for finding in found}
+        for finding in self.findings:
+            if _key(finding) not in known:
+                log.warning("%s", finding.message)
+
+
+def _key(finding: Finding) -> tuple[Breach, str | None, int]:
+    return finding.breach, finding.slice_id, 0 if finding.breach == Breach.EXCESS else finding.pids[0]
+
+
+def _owners(pid: int, tenants: Sequence[Tenant]) -> list[Tenant]:
+    """The slices that were given to a process which never called: by its mounts, or by its ancestors."""
+    bare = [tenant for tenant in tenants if not tenant.slice.shim]
+    if bare or not tenants:
+        return bare
+    mounted = processes.mounted_under(pid, SLICES_IN_CONTAINER)
+    ancestors = set(processes.lineage(pid))
+    return [
+        tenant
+        for tenant in tenants
+        if tenant.slice.id in mounted or (tenant.record.owner and tenant.record.owner.pid in ancestors)
+    ]

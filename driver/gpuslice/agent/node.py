@@ -1,0 +1,108 @@
+"""All the slices of one machine, and the clock that steps their GPUs' policies."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable
+
+from gpuslice.agent.control import AgentRefused
+from gpuslice.agent.pages import ROWS, Lights
+from gpuslice.agent.store import Record, Store
+from gpuslice.agent.tenant import Client, Tenant
+from gpuslice.agent.timekeeper import Timekeeper
+from gpuslice.sharing.policy import NEVER, SECOND, Policy
+
+log = logging.getLogger(__name__)
+
+
+class Node:
+    def __init__(self, store: Store, make_policy: Callable[[int], Policy]) -> None:
+        self.store = store
+        self.tenants: dict[str, Tenant] = {}
+        # The latest MEASURE of each process that is waiting for NVML's answer.
+        self.questions: dict[Client, tuple[Tenant, int]] = {}
+        self.asked = asyncio.Event()
+        self._make_policy = make_policy
+        self._lights = Lights()
+        self._timekeepers: dict[str, Timekeeper] = {}
+        self._timer: asyncio.TimerHandle | None = None
+
+    def close(self) -> None:
+        for tenant in self.tenants.values():
+            tenant.close()
+        if self._timer:
+            self._timer.cancel()
+        self._lights.close()
+
+    def add(self, record: Record) -> None:
+        """Idempotent. For a slice that is already here, the new figures take the place of the old."""
+        wanted = record.slice
+        if wanted.limit is not None and wanted.limit < wanted.compute:
+            raise AgentRefused(
+                f"a limit of {wanted.limit} is below the guarantee of {wanted.compute}: raise the first or "
+                "lower the second"
+            )
+        tenant = self.tenants.get(wanted.id)
+        if tenant:
+            tenant.refresh()
+            if wanted.gpu != tenant.slice.gpu:
+                raise AgentRefused(f"slice {wanted.id} is on {tenant.slice.gpu}: remove it before moving it")
+            if wanted.memory < min(tenant.ledger.used, tenant.slice.memory):
+                raise AgentRefused(
+                    f"slice {wanted.id} has {tenant.ledger.used} bytes in use, so it cannot shrink to "
+                    f"{wanted.memory}: free some first"
+                )
+        timekeeper = self._timekeeper(wanted.gpu)
+        self.store.save(record)
+        if not tenant:
+            tenant = Tenant(record, self.store, timekeeper, self._note_question, self._replan)
+            self.tenants[wanted.id] = tenant
+        tenant.apply(record)
+
+    def remove(self, slice_id: str) -> None:
+        if slice_id in self.tenants:
+            self.tenants.pop(slice_id).close()
+        self.store.delete(slice_id)
+
+    def on(self, gpu: str) -> list[Tenant]:
+        return [tenant for tenant in self.tenants.values() if tenant.slice.gpu == gpu]
+
+    def sweep(self) -> None:
+        """Note every death, and end each lease whose owner and processes have all gone."""
+        for tenant in list(self.tenants.values()):
+            tenant.refresh()
+            if tenant.record.owner and not tenant.clients and not tenant.record.owner.alive:
+                self.remove(tenant.slice.id)
+
+    def _timekeeper(self, gpu: str) -> Timekeeper:
+        if gpu not in self._timekeepers:
+            row = len(self._timekeepers)
+            if row == ROWS:
+                raise AgentRefused(f"the agent serves at most {ROWS} GPUs, and {gpu} would be one more")
+            self._timekeepers[gpu] = Timekeeper(self._make_policy(time.monotonic_ns()), self._lights, row)
+            for timekeeper in self._timekeepers.values():
+                timekeeper.rescue_rows = row + 1 if row else 0
+        return self._timekeepers[gpu]
+
+    def _note_question(self, tenant: Tenant, client: Client, serial: int) -> None:
+        self.questions[client] = tenant, serial
+        self.asked.set()
+
+    def _replan(self) -> None:
+        """Set the timer for the next step that is due. With no process on any GPU, the agent sleeps."""
+        if self._timer:
+            self._timer.cancel()
+        due = min(
+            (keeper.policy.due for keeper in self._timekeepers.values() if keeper.seated), default=NEVER
+        )
+        # The loop's clock is the monotonic one.
+        self._timer = None if due == NEVER else asyncio.get_running_loop().call_at(due / SECOND, self._step)
+
+    def _step(self) -> None:
+        try:
+            now = time.monotonic_ns()
+            for timekeeper in self._timekeepers.values():
+                if timekeeper.seated and timekeeper.policy.due <= now:
+                    timekeeper.step()
+        finally:
+            self._replan()

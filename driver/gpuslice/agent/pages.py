@@ -1,0 +1,158 @@
+"""The memory that the agent shares with shims. native/shim/protocol.h gives the layout and the meanings.
+
+A client can write anything anywhere in it, at any time. So the files are sealed against shrinking, what we
+wrote is never read back, and what we read is forced into a shape that can misstate only that client's use.
+"""
+
+import ctypes
+import enum
+import fcntl
+import mmap
+import os
+import platform
+from collections.abc import Iterable
+
+from gpuslice.agent.wire import PROTOCOL
+from gpuslice.sharing.meter import BUSY, IDLE, Edge
+
+SEATS = 256
+ROWS = 64
+EDGES = 512
+ROW_SIZE = 320
+
+
+class Word(enum.IntEnum):
+    """Where each field of a page is, in 64-bit words."""
+
+    PROTOCOL = 0
+    ROW = 1
+    SEAT = 2
+    LEASE_UNTIL = 3
+    OPEN_UNTIL = 4
+    DEPTH = 5
+    MUST_RING = 6
+    RESCUE_ROWS = 7
+    MEMORY = 8
+    CONTEXT_COST = 9
+    LONE_MEMORY = 10
+    LONE_RATE = 11
+    YIELD_WORDS = 12
+    YIELD_TO = 32
+    HEARTBEAT = 64
+    EDGE_COUNT = 65
+    EDGES = 72
+
+
+# As plain numbers, for the calls made on every step.
+_LEASE_UNTIL, _OPEN_UNTIL, _DEPTH, _RESCUE_ROWS, _HEARTBEAT, _EDGE_COUNT, _EDGES = map(
+    int,
+    (
+        Word.LEASE_UNTIL,
+        Word.OPEN_UNTIL,
+        Word.DEPTH,
+        Word.RESCUE_ROWS,
+        Word.HEARTBEAT,
+        Word.EDGE_COUNT,
+        Word.EDGES,
+    ),
+)
+_FUTEX = 98 if platform.machine() == "aarch64" else 202
+_FUTEX_WAKE = 1
+_syscall = ctypes.CDLL(None).syscall
+
+
+def _sealed(name: str, size: int) -> tuple[int, mmap.mmap]:
+    file = os.memfd_create(name, os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+    try:
+        os.ftruncate(file, size)
+        fcntl.fcntl(file, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL)
+        return file, mmap.mmap(file, size)
+    except OSError:
+        os.close(file)
+        raise
+
+
+class Page:
+    """One process's page. Each word is stored whole, so the shim never sees half of a figure."""
+
+    def __init__(self) -> None:
+        self.file, self._memory = _sealed("gpuslice-page", 8 * (Word.EDGES + EDGES))
+        self.words = memoryview(self._memory).cast("Q")
+        self.words[Word.PROTOCOL] = PROTOCOL
+        self.state = IDLE  # As the meter has been told.
+        self._edges_read = 0
+
+    def close(self) -> None:
+        self.words.release()
+        self._memory.close()
+        os.close(self.file)
+
+    def set_gate(self, lease_until: int, open_until: int, depth: int, rescue_rows: int) -> None:
+        words = self.words
+        words[_OPEN_UNTIL] = open_until
+        words[_DEPTH] = depth
+        words[_RESCUE_ROWS] = rescue_rows
+        words[_LEASE_UNTIL] = lease_until
+
+    def yield_to(self, mask: list[int]) -> None:
+        for index, word in enumerate(mask, Word.YIELD_TO):
+            self.words[index] = word
+        self.words[Word.YIELD_WORDS] = len(mask)
+
+    def read(self, name: str, since: int, now: int, patience: int, edges: list[Edge]) -> int:
+        """Add the changes of state since the last call to `edges`, in order and within the interval.
+
+        Returns for how long a process that says it has work has been silent. Beyond `patience` it is idle.
+        """
+        words, state, at = self.words, self.state, since
+        count = words[_EDGE_COUNT]
+        if count != self._edges_read:
+            if not 0 < count - self._edges_read <= EDGES:
+                # It outran the ring, or lies. What we missed is charged.
+                self._edges_read = count - 1
+                edges.append((since, name, state, BUSY))
+                state = BUSY
+            for index in range(self._edges_read, count):
+                edge = words[_EDGES + index % EDGES]
+                if edge > at:
+                    at = edge if edge < now else now
+                edges.append((at, name, state, state := min(edge & 3, BUSY)))
+            self._edges_read = count
+        silence = now - words[_HEARTBEAT]
+        said = min(words[_EDGES + (count - 1) % EDGES] & 3, BUSY)
+        believed = IDLE if silence > patience else said
+        if believed != state:
+            edges.append((now, name, state, believed))
+        self.state = believed
+        return silence if said else 0
+
+
+def seat_mask(seats: Iterable[int]) -> list[int]:
+    """The words of `yield_to` that pick out these seats' lights."""
+    bits = sum(1 << 8 * seat for seat in seats)
+    return [bits >> shift & (1 << 64) - 1 for shift in range(0, bits.bit_length(), 64)]
+
+
+class Lights:
+    """The node's lights. The agent only puts one out, and wakes those who sleep on them."""
+
+    DIMMED, OPENED = SEATS, SEATS + 4
+
+    def __init__(self) -> None:
+        self.file, self._memory = _sealed("gpuslice-lights", ROWS * ROW_SIZE)
+        self._address = ctypes.addressof(ctypes.c_char.from_buffer(self._memory))
+        self._futexes = memoryview(self._memory).cast("I")
+
+    def close(self) -> None:
+        self._futexes.release()
+        self._memory.close()
+        os.close(self.file)
+
+    def put_out(self, row: int, seat: int) -> None:
+        self._memory[row * ROW_SIZE + seat] = 0
+
+    def wake(self, row: int, futex: int) -> None:
+        # Not atomic, and need not be: any new value sends a late sleeper to look again.
+        offset = row * ROW_SIZE + futex
+        self._futexes[offset // 4] = (self._futexes[offset // 4] + 2) & 0xFFFFFFFF
+        _syscall(_FUTEX, ctypes.c_void_p(self._address + offset), _FUTEX_WAKE, 0x7FFFFFFF, None, None, 0)

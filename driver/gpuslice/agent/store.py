@@ -1,0 +1,165 @@
+"""The agent's directory: what it needs to pick up where it left off, and the files that containers mount.
+
+    lib/                  every shim ever installed, named by its content
+    slices/ID/            given to the slice's containers: its socket, and a file that names its GPU
+    records/ID.json       the slice's figures
+    records/ID.held       what each of its processes holds
+
+Nothing is synced to disk: whatever loses the page cache also ends every process that the files describe.
+"""
+
+import errno
+import fcntl
+import hashlib
+import logging
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import msgspec
+from msgspec import Struct
+
+from gpuslice.agent.control import Mount, Slice
+from gpuslice.agent.processes import Process
+from gpuslice.api.errors import BadInput, GpusliceError
+
+log = logging.getLogger(__name__)
+
+FORMAT = 1
+SLICE_SOCKET = "agent.sock"
+# The shim looks here; see native/shim/slices.c.
+IN_CONTAINER = "/run/gpuslice.dev"
+SLICES_IN_CONTAINER = f"{IN_CONTAINER}/slices"
+
+_BUILT = Path(__file__).parent.parent / "lib"
+
+
+class Record(Struct, frozen=True, kw_only=True):
+    format: int = FORMAT
+    slice: Slice
+    owner: Process | None = None  # Of a slice that `gpuslice run` asked for.
+
+
+class Holdings(Struct, frozen=True, kw_only=True):
+    format: int = FORMAT
+    held: tuple[tuple[Process, int], ...] = ()
+
+
+class Store:
+    def __init__(self, root: Path) -> None:
+        self.root = root
+
+    def directory(self, slice_id: str) -> Path:
+        return self.root / "slices" / slice_id
+
+    def install(self, library: str) -> Path:
+        """Under a name made from its content, so that a library which is mapped somewhere never changes."""
+        try:
+            content = (_BUILT / f"{library}.so").read_bytes()
+        except FileNotFoundError:
+            raise GpusliceError(
+                f"{library}.so is not built: it needs Linux, and `make` in the checkout"
+            ) from None
+        path = self.root / "lib" / f"{library}-{hashlib.sha256(content).hexdigest()[:12]}.so"
+        _ensure(path, content, 0o755)
+        return path
+
+    def mounts(self, slice_id: str) -> tuple[Mount, ...]:
+        """A file and not LD_PRELOAD, which would replace the user's own and be lost with the environment."""
+        shim = self.install("libgpuslice")
+        preload = shim.with_suffix(".preload")
+        _ensure(preload, f"{IN_CONTAINER}/{shim.name}\n".encode(), 0o644)
+        return (
+            Mount(str(shim), f"{IN_CONTAINER}/{shim.name}"),
+            Mount(str(preload), "/etc/ld.so.preload"),
+            Mount(str(self.directory(slice_id)), f"{SLICES_IN_CONTAINER}/{slice_id}"),
+        )
+
+    def save(self, record: Record) -> None:
+        """A slice's directory is never replaced, since running containers have it mounted."""
+        _ensure(self._record(record.slice.id, "json"), msgspec.json.encode(record), 0o600)
+        if record.slice.shim:
+            directory = self.directory(record.slice.id)
+            _ensure_directory(directory, 0o755)
+            _ensure(directory / "gpu", f"{record.slice.gpu}\n".encode(), 0o644)
+
+    def delete(self, slice_id: str) -> None:
+        if self.directory(slice_id).exists():
+            shutil.rmtree(self.directory(slice_id))
+        for suffix in ("held", "damaged", "json"):
+            self._record(slice_id, suffix).unlink(missing_ok=True)
+
+    def records(self) -> Iterator[Record]:
+        """A record that cannot be read is set aside. Its slice is served again once it is added again."""
+        for path in sorted((self.root / "records").glob("*.json")):
+            try:
+                record = msgspec.json.decode(path.read_bytes(), type=Record)
+                if record.format > FORMAT or record.slice.id != path.stem:
+                    raise ValueError(f"it has format {record.format} and id {record.slice.id}")
+            except (ValueError, msgspec.DecodeError) as error:
+                log.error("%s cannot be used, and is set aside: %s", path, error)
+                path.replace(path.with_suffix(".damaged"))
+            else:
+                yield record
+
+    def save_holdings(self, slice_id: str, holdings: Holdings) -> None:
+        """Called for every allocation, so it is one write in place, padded over what was there."""
+        try:
+            file = os.open(self._record(slice_id, "held"), os.O_WRONLY | os.O_CREAT, 0o600)
+            try:
+                os.write(file, msgspec.json.encode(holdings).ljust(os.fstat(file).st_size))
+            finally:
+                os.close(file)
+        except OSError as error:
+            # Processes that are running will say what they hold anyway.
+            log.debug("cannot save what slice %s holds: %s", slice_id, error)
+
+    def holdings(self, slice_id: str) -> Holdings:
+        try:
+            return msgspec.json.decode(self._record(slice_id, "held").read_bytes(), type=Holdings)
+        except (OSError, ValueError, msgspec.DecodeError):
+            return Holdings()
+
+    def _record(self, slice_id: str, suffix: str) -> Path:
+        return self.root / "records" / f"{slice_id}.{suffix}"
+
+
+@contextmanager
+def opened(root: Path) -> Iterator[Store]:
+    """The store in `root`, which no other agent may use meanwhile. The lock dies with the process."""
+    try:
+        if not root.is_dir():
+            _ensure_directory(root, 0o755)
+        if os.statvfs(root).f_flag & os.ST_NOEXEC:
+            raise OSError(errno.EACCES, "it is mounted noexec, and the shim is loaded from it")
+        # Others may reach a slice whose id they were given, but not list the ids.
+        for name, mode in (("lib", 0o755), ("slices", 0o711), ("records", 0o700)):
+            _ensure_directory(root / name, mode)
+        lock = (root / "records" / "lock").open("w")
+    except OSError as error:
+        raise BadInput(f"cannot keep state in {root}: {error.strerror}; choose another --state-dir") from None
+    with lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise GpusliceError(
+                f"another agent is using {root}: stop it, or choose another --state-dir"
+            ) from None
+        yield Store(root)
+
+
+def _ensure_directory(path: Path, mode: int) -> None:
+    path.mkdir(parents=True, exist_ok=True)
+    path.chmod(mode)
+
+
+def _ensure(path: Path, content: bytes, mode: int) -> None:
+    if path.is_file() and path.read_bytes() == content:
+        return
+    path.parent.mkdir(exist_ok=True)
+    draft = path.with_name(f".{path.name}.new")
+    draft.write_bytes(content)
+    draft.chmod(mode)
+    draft.replace(path)

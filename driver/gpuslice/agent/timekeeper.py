@@ -1,0 +1,108 @@
+"""Runs one GPU's policy: reads what its processes did from their pages, and writes back their gates."""
+
+import time
+from collections import Counter
+from typing import NamedTuple
+
+from gpuslice.agent.pages import SEATS, Lights, Page, Word, seat_mask
+from gpuslice.sharing.meter import IDLE, WAITING, Edge, Meter
+from gpuslice.sharing.policy import MS, Policy
+
+# A shim that hears nothing for this long paces itself.
+_LEASE = 250 * MS
+# A process that is silent this long holds nobody up; after the longer time it is no longer charged either.
+_UNRESPONSIVE = 30 * MS
+_STOPPED = 200 * MS
+# Whoever sits here is never yielded to. It is shared by those who find no seat.
+_STANDING = SEATS - 1
+# Kept for slices' first processes, so that no slice can take all the seats.
+_RESERVED_SEATS = 100
+_IGNORED = 1 << 30  # As a rank.
+
+
+class _Seated(NamedTuple):
+    page: Page
+    name: str
+    seat: int
+
+
+class Timekeeper:
+    def __init__(self, policy: Policy, lights: Lights, row: int) -> None:
+        self.policy = policy
+        self.charged: Counter[str] = Counter()  # Each slice's GPU time so far.
+        self.seated: list[_Seated] = []
+        self.rescue_rows = 0
+        self.lights = lights
+        self._row = row
+        self._stepped_at = time.monotonic_ns()
+        self._meter = Meter(self._stepped_at)
+        self._departures: list[Edge] = []
+        self._order: list[tuple[int, int]] = []
+
+    def set_share(self, name: str, compute: int, limit: int) -> None:
+        self._meter.add(name)
+        self.policy.set_share(name, compute, limit)
+
+    def remove(self, name: str) -> None:
+        """Its processes must have left."""
+        self._meter.remove(name)
+        self.policy.remove(name)
+        del self.charged[name]
+
+    def seat(self, name: str, page: Page) -> None:
+        free = set(range(_STANDING)).difference(seated.seat for seated in self.seated)
+        has_one = any(seated.name == name for seated in self.seated)
+        seat = min(free) if len(free) > _RESERVED_SEATS * has_one else _STANDING
+        page.words[Word.ROW] = self._row
+        page.words[Word.SEAT] = seat
+        page.words[Word.MUST_RING] = self.policy.wants_requests
+        self.lights.put_out(self._row, seat)
+        self.seated.append(_Seated(page, name, seat))
+        self.step()
+
+    def unseat(self, page: Page) -> None:
+        """Charges it for its last work, and lets go at once those who were yielding to it."""
+        _, name, seat = self.seated.pop([seated.page for seated in self.seated].index(page))
+        now = time.monotonic_ns()
+        page.read(name, self._stepped_at, now, _STOPPED, self._departures)
+        self._departures.append((now, name, page.state, IDLE))
+        self.lights.put_out(self._row, seat)
+        self.step()
+
+    def step(self) -> None:
+        now = time.monotonic_ns()
+        since, self._stepped_at = self._stepped_at, now
+        edges, self._departures = self._departures, []
+        silences = [page.read(name, since, now, _STOPPED, edges) for page, name, _ in self.seated]
+        self._meter.read(now, edges)
+        for name, use in self._meter.uses.items():
+            if use.charge:
+                self.charged[name] += use.charge
+        gates = self.policy.step(now, self._meter.uses)
+
+        order = []
+        opened = False
+        for (page, name, seat), silence in zip(self.seated, silences, strict=True):
+            gate = gates[name]
+            page.set_gate(now + _LEASE, gate.open_until, gate.depth, gate.rescue and self.rescue_rows)
+            opened |= gate.open_until > now and page.state != IDLE
+            heeded = silence < _UNRESPONSIVE and seat != _STANDING
+            # One that waits at a shut gate has no use for its place in the order.
+            shut_out = gate.open_until <= now and page.state == WAITING
+            order.append((gate.rank, gate.rank if heeded and not shut_out else _IGNORED))
+        if order != self._order:
+            self._reorder(order)
+        if opened:
+            self.lights.wake(self._row, Lights.OPENED)
+
+    def _reorder(self, order: list[tuple[int, int]]) -> None:
+        """`order` has, for each process, its own rank, and the rank that others see in it."""
+        self._order = order
+        pairs = list(zip(self.seated, order, strict=True))
+        masks = {
+            rank: seat_mask(seated.seat for seated, (_, seen) in pairs if seen < rank)
+            for rank in {rank for rank, _ in order}
+        }
+        for seated, (rank, _) in pairs:
+            seated.page.yield_to(masks[rank])
+        self.lights.wake(self._row, Lights.DIMMED)

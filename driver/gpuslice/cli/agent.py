@@ -1,0 +1,73 @@
+"""`gpuslice agent`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from gpuslice.api.errors import BadInput
+from gpuslice.cli import share_options as share
+
+app = typer.Typer()
+
+
+@app.command("agent")
+def agent(
+    state_dir: Annotated[Path, typer.Option(metavar="DIR", help="Where it keeps its sockets and its books.")],
+    standalone: Annotated[
+        bool, typer.Option("--standalone", help="Give slices to `gpuslice run`, with no Kubernetes.")
+    ] = False,
+    mock: Annotated[str | None, typer.Option(metavar="SPEC", help="Use mock GPUs, such as 2xA100.")] = None,
+    mock_state: Annotated[Path | None, typer.Option(hidden=True)] = None,
+    mock_seed: Annotated[str, typer.Option(hidden=True)] = "",
+    driver_root: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Where NVIDIA's driver is installed, if not in /.")
+    ] = None,
+    max_quota: share.MaxQuota = share.MAX_QUOTA,
+    min_quota: share.MinQuota = share.MIN_QUOTA,
+    update_rate: share.UpdateRate = share.UPDATE_RATE,
+    window_size: share.WindowSize = share.WINDOW_SIZE,
+    probe: Annotated[
+        bool, typer.Option("--probe", help="Start nothing; exit with 0 if the agent in DIR answers.")
+    ] = False,
+    policy: Annotated[str, typer.Option(hidden=True)] = "adaptive",
+    changes: share.Changes = "all",
+) -> None:
+    """Hold each slice of this machine's GPUs to its memory and its share of time."""
+    import asyncio
+    import sys
+
+    if sys.platform != "linux":
+        raise BadInput("the agent runs only on Linux: here, try `gpuslice simulate share`")
+    if probe:
+        from gpuslice.agent.control import status
+
+        asyncio.run(status(state_dir))
+        return
+
+    from gpuslice.agent.server import serve
+    from gpuslice.cli.daemon import run_daemon
+    from gpuslice.sharing.policies import changes_named, policy_named
+    from gpuslice.sharing.policy import settings_in_ms
+
+    make_policy = policy_named(policy)
+    settings = settings_in_ms(max_quota, min_quota, update_rate, window_size, changes_named(changes))
+    state_dir = state_dir.resolve()
+    variables = {} if mock is None else _start_mock(mock, mock_state or state_dir / "mock", mock_seed)
+    run_daemon(
+        serve(
+            state_dir,
+            lambda now: make_policy(settings, now),
+            driver_root=driver_root if mock is None else None,
+            admits=variables if standalone else None,
+        )
+    )
+
+
+def _start_mock(spec: str, state: Path, seed: str) -> dict[str, str]:
+    """Returns the variables with which a command finds the same GPUs."""
+    from gpuslice.gpu import mock
+
+    mock.create(state, spec, seed=seed)
+    mock.activate(state)
+    return mock.environment(state, {})

@@ -1,0 +1,98 @@
+"""`gpuslice run`."""
+
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from gpuslice.api.errors import BadInput, GpusliceError
+
+if TYPE_CHECKING:
+    from gpuslice.agent.control import Admit, Lease
+
+app = typer.Typer()
+
+_PATIENCE_SECONDS = 8
+
+
+@app.command("run", context_settings={"allow_interspersed_args": False})
+def run(
+    command: Annotated[list[str], typer.Argument(metavar="-- CMD...", show_default=False)],
+    state_dir: Annotated[Path, typer.Option(metavar="DIR", help="The standalone agent's directory.")],
+    memory: Annotated[
+        str | None,
+        typer.Option(metavar="QUANTITY", help="GPU memory, such as 2Gi.", show_default="a whole GPU's"),
+    ] = None,
+    compute: Annotated[int, typer.Option(min=1, max=100, help="Percent of GPU time, guaranteed.")] = 1,
+    limit: Annotated[
+        int | None, typer.Option(min=1, max=100, help="The most it may use when time is idle.")
+    ] = None,
+    gpu: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="INDEX|UUID",
+            help="Which GPU. Repeat it for such a slice of each of several.",
+            show_default="the fullest that has room",
+        ),
+    ] = None,
+) -> None:
+    """Run a command in a slice of a GPU, on a machine with a standalone agent."""
+    from gpuslice.agent.control import Admit
+
+    if limit is not None and limit < compute:
+        raise BadInput(f"--limit {limit} is below --compute {compute}: raise the first or lower the second")
+    size = None if memory is None else _bytes(memory)
+    lease = _lease(state_dir, Admit(memory=size, compute=compute, limit=limit, gpus=tuple(gpu or ())))
+
+    # This process becomes the command, so signals and the exit status need no passing on.
+    for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(ignored_by_python, signal.SIG_DFL)
+    try:
+        os.execvpe(command[0], command, _environment(lease))
+    except (OSError, ValueError) as error:
+        print(f"gpuslice: cannot run {command[0]!r}: {getattr(error, 'strerror', error)}", file=sys.stderr)
+        raise typer.Exit(126 if isinstance(error, PermissionError) else 127) from None
+
+
+def _bytes(quantity: str) -> int:
+    from gpuslice.api.quantity import MIB, whole
+
+    size = whole(quantity)
+    if not MIB <= size <= 1 << 50:
+        raise BadInput(f"--memory is {quantity}: give from 1Mi to 1Pi, with its unit, such as 512Mi or 2Gi")
+    return -(-size // MIB) * MIB
+
+
+def _lease(state_dir: Path, wanted: "Admit") -> "Lease":
+    import asyncio
+
+    from gpuslice.agent.control import AgentUnavailable, admit
+
+    give_up = time.monotonic() + _PATIENCE_SECONDS
+    while True:
+        try:
+            return asyncio.run(admit(state_dir, wanted))
+        except AgentUnavailable as error:
+            if time.monotonic() > give_up:
+                raise GpusliceError(
+                    f"{error}: start one with `gpuslice agent --standalone --state-dir {state_dir}`"
+                ) from None
+            time.sleep(0.05)
+
+
+def _environment(lease: "Lease") -> dict[str, str]:
+    """Ours, with the user's own preloads and library path kept. native/shim/exec.c reads the last two."""
+    ours = dict(lease.environment, GPUSLICE_PRELOAD=":".join(lease.preload))
+    if "LD_LIBRARY_PATH" in ours:
+        ours["LD_LIBRARY_PATH"] = _joined(ours["LD_LIBRARY_PATH"], os.environ.get("LD_LIBRARY_PATH"))
+    ours["GPUSLICE_KEEP"] = _joined(*ours, "GPUSLICE_KEEP")
+    theirs = os.environ.get("LD_PRELOAD", "").replace(os.environ.get("GPUSLICE_PRELOAD", ""), "").strip(":")
+    return {**os.environ, **ours, "LD_PRELOAD": _joined(theirs, *lease.preload)}
+
+
+def _joined(*parts: str | None) -> str:
+    return ":".join(filter(None, parts))

@@ -1,0 +1,165 @@
+"""The adaptive policy: a slice gets its guarantee, and others' idle time on top, but never passes its limit.
+
+One exclusive token would waste every gap in real work. So gates stay open and the GPU interleaves tenants by
+itself, until that has left someone measurably ahead or behind. Then slices are ranked, and one of a worse
+rank launches only in the gaps of the better. A gate is shut outright only for a limit, or when filling gaps
+with long kernels has begun to cost someone their guarantee.
+
+Two accounts are kept for each slice. Its *lag* is the GPU time it is owed, were time divided among the active
+slices in proportion to their guarantees. Its *allowance* fills at the rate of its limit. Either can be saved
+up to the slice's quota, and either goes negative when queued work overruns: that is its debt.
+"""
+
+from collections import deque
+from collections.abc import Mapping
+
+from gpuslice.sharing.meter import Use
+from gpuslice.sharing.policy import MS, NEVER, SECOND, Change, Gate, Settings
+from gpuslice.sharing.quota import Quota
+
+OWED, EVEN, AHEAD = range(3)
+
+_LONGEST_STEP = 20 * MS
+# How long a slice yields to nobody, once it has been kept waiting beside an idle GPU.
+_DISTRUST = SECOND
+
+
+class _Account:
+    def __init__(self, settings: Settings, clock: int, compute: int, limit: int) -> None:
+        self.compute = compute
+        self.limit = limit
+        self.quota = Quota(settings)
+        saved = self.quota.length if Change.START in settings.changes else 0
+        # GPU time had, over the guarantee. The lag is how far this trails the active slices' mean.
+        self.service = clock - saved * 100 // compute
+        self.allowance = saved
+        self.rank = EVEN
+        self.active = False
+        self.wanted_at = -NEVER
+        # Guaranteed time lost to others' kernels while it had work on the GPU.
+        self.shortfall = 0
+        self.stranded = 0  # For how long it has been waiting beside an idle GPU.
+        self.distrusts_until = 0
+        # Kept only without the third change: each step's charge within the window, and their sum.
+        self.history: deque[tuple[int, int]] = deque()
+        self.in_window = 0
+
+
+class Adaptive:
+    wants_requests = False
+
+    def __init__(self, settings: Settings, now: int) -> None:
+        self._settings = settings
+        self._immediate = Change.IMMEDIATE in settings.changes
+        self._period = min(settings.min_quota, _LONGEST_STEP)
+        self._accounts: dict[str, _Account] = {}
+        self._clock = 0  # The active slices' mean service.
+        self._stepped_at = self.due = now
+
+    def set_share(self, name: str, compute: int, limit: int) -> None:
+        account = self._accounts.get(name)
+        if account is None:
+            self._accounts[name] = _Account(self._settings, self._clock, compute, limit)
+        else:
+            account.service = self._clock - (self._clock - account.service) * account.compute // compute
+            account.compute, account.limit = compute, limit
+
+    def remove(self, name: str) -> None:
+        del self._accounts[name]
+
+    def quota(self, name: str) -> int:
+        return self._accounts[name].quota.length
+
+    def step(self, now: int, uses: Mapping[str, Use]) -> dict[str, Gate]:
+        elapsed, self._stepped_at = now - self._stepped_at, now
+        # On a grid, so that the slices of a job that spans GPUs are let go together.
+        self.due = now - now % self._period + self._period
+        accounts = self._accounts
+        gpu_idled = 2 * sum(use.charge for use in uses.values()) < elapsed
+        guarantees = service = recent = 0
+        for name, account in accounts.items():
+            self._book(account, uses[name], now, elapsed, gpu_idled)
+            recent += now - account.wanted_at < self._settings.window
+            if account.active:
+                guarantees += account.compute
+                service += account.compute * account.service
+        if guarantees:
+            self._clock = service // guarantees
+        shorted = False
+        for account in accounts.values():
+            self._rank(account)
+            shorted |= account.shortfall > self._settings.max_quota
+        return {name: self._gate(account, now, shorted, recent) for name, account in accounts.items()}
+
+    def _book(self, account: _Account, use: Use, now: int, elapsed: int, gpu_idled: bool) -> None:
+        settings, charge = self._settings, use.charge
+        account.wanted_at = now if use.wanting_now else use.idle_since
+        account.active = now - account.wanted_at < settings.max_quota
+        account.service += charge * 100 // account.compute
+        if charge or use.bursts:
+            account.quota.follow(use)
+
+        # Time in which it had nothing queued was its own to use, and counts as had.
+        lost = elapsed * account.compute // 100 - charge - (elapsed - use.busy)
+        account.shortfall = account.shortfall + lost if account.active and account.shortfall > -lost else 0
+
+        # Ranks rest on hints that tenants write. One that lies must not keep the GPU idle.
+        if gpu_idled and use.wanting_now and not use.busy and account.allowance >= 0:
+            account.stranded += elapsed
+            if account.stranded > settings.max_quota // 2:
+                account.distrusts_until = now + _DISTRUST
+        else:
+            account.stranded = 0
+
+        if not self._immediate:
+            _slide_window(account, charge, now, settings.window)
+        elif account.limit < 100:
+            allowance = account.allowance + elapsed * account.limit // 100 - charge
+            account.allowance = min(max(allowance, -settings.window), account.quota.length)
+
+    def _rank(self, account: _Account) -> None:
+        """A slice that leaves the even rank stays out until it is level again, so that turns are long."""
+        quota = account.quota.length
+        owed = (self._clock - account.service) * account.compute // 100
+        lag = min(max(owed, -self._settings.window), quota + account.shortfall)
+        if lag != owed:
+            account.service = self._clock - lag * 100 // account.compute
+        if lag > 0:
+            # Without the third change, only a slice with no history in the window is served at once.
+            entitled = self._immediate or not account.in_window or lag > quota
+            account.rank = OWED if entitled and (account.rank == OWED or 2 * lag > quota) else EVEN
+        else:
+            far_ahead = -2 * lag > self._settings.max_quota
+            account.rank = AHEAD if far_ahead or (account.rank == AHEAD and lag < 0) else EVEN
+            account.shortfall = 0
+
+    def _gate(self, account: _Account, now: int, shorted: bool, recent: int) -> Gate:
+        settings = self._settings
+        rank = OWED if now < account.distrusts_until else account.rank
+        # Queues are short where they would delay someone, and long where only speed is at stake.
+        if recent > (now - account.wanted_at < settings.window):
+            depth = settings.min_quota // 5
+        else:
+            depth = settings.min_quota // 2 if len(self._accounts) > 1 else settings.max_quota
+        if shorted and rank == AHEAD:
+            return Gate(0, rank, depth)
+        if account.limit == 100:
+            return Gate(NEVER, rank, depth)
+
+        allowance, step = account.allowance, self.due - now
+        token = allowance + step * account.limit // 100
+        if token >= step:
+            return Gate(now + allowance * 100 // (100 - account.limit), rank, min(depth, allowance))
+        rescue = allowance > -settings.max_quota
+        return Gate(now + token if token > 0 else 0, rank, settings.min_quota // 10, rescue)
+
+
+def _slide_window(account: _Account, charge: int, now: int, window: int) -> None:
+    """KubeShare's limit: use counts in full until it leaves the window, and then not at all."""
+    if charge:
+        account.history.append((now, charge))
+        account.in_window += charge
+    while account.history and account.history[0][0] <= now - window:
+        account.in_window -= account.history.popleft()[1]
+    room = window * account.limit // 100 - account.in_window
+    account.allowance = min(room, account.quota.length) if room > 0 else -window

@@ -1,0 +1,41 @@
+"""Who holds how much of a slice's memory."""
+
+
+class Ledger:
+    """Grants never take the total past `size`. Holders state totals, so saying a thing twice is harmless."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self.unseen = 0  # What the driver counts against the slice's processes beyond their holdings.
+        self._held: dict[int, int] = {}
+
+    @property
+    def used(self) -> int:
+        return sum(self._held.values()) + self.unseen
+
+    @property
+    def free(self) -> int:
+        return max(self.size - self.used, 0)
+
+    def held(self, holder: int) -> int:
+        return self._held.get(holder, 0)
+
+    def ask(self, holder: int, least: int, most: int) -> int | None:
+        """Let `holder` hold as near `most` as there is room for. None, and no change, if not even `least`."""
+        granted = min(most, self.held(holder) + self.free)
+        if granted < least:
+            return None
+        self._held[holder] = granted
+        return granted
+
+    def keep(self, holder: int, amount: int) -> None:
+        """Note what a holder says it already has. A false figure can harm only its own slice."""
+        self._held[holder] = min(amount, self.size)
+
+    def release(self, holder: int) -> None:
+        self._held.pop(holder, None)
+
+    def ceilings(self) -> dict[int, int]:
+        """How much each may hold with nobody to ask: all of them together stay within the slice."""
+        spare = self.free // max(len(self._held), 1)
+        return {holder: held + spare for holder, held in self._held.items()}

@@ -1,0 +1,95 @@
+/* This process's part of its slices' memory. The agent keeps the ledger, since a slice has many processes.
+ *
+ * Every message states a total, never a change, so one that is lost or repeated does no lasting harm. */
+#include "shim.h"
+
+/* How long an allocation that needs the agent's word waits for it to come back. */
+#define OUTAGE_PATIENCE (20 * SECOND)
+
+enum answer { YES, NO, UNKNOWN };
+
+/* Raises what `slice` holds by up to `*wanted` bytes, and lowers `*wanted` by as much. */
+static enum answer grow(struct slice *slice, uint64_t *wanted) {
+    uint64_t most = slice->held + *wanted, least = slice->next ? slice->held : most;
+    struct message message = {.kind = ASK, .a = least, .b = most};
+    if (clock_now() < slice->page->lease_until && call(slice, &message) && message.kind != LATER) {
+        if (message.kind != GRANTED) return NO;
+        most = message.a;
+    } else {
+        /* The agent divided the slice's free memory among its processes, for just this case. */
+        most = max(slice->held, min(most, slice->page->lone_memory));
+        tell(slice, KEEP, most < least ? slice->held : most);
+        if (most < least) return least > slice->page->memory ? NO : UNKNOWN;
+    }
+    *wanted -= most - slice->held;
+    slice->held = most;
+    return YES;
+}
+
+static void give_back(struct gpu *gpu, uint64_t bytes) {
+    for (struct slice *slice = gpu->slices; slice && bytes; slice = slice->next) {
+        uint64_t part = min(bytes, slice->held);
+        if (part) tell(slice, KEEP, slice->held -= part);
+        bytes -= part;
+    }
+}
+
+static enum answer try_charge(struct gpu *gpu, uint64_t bytes) {
+    LOCKED(&gpu->memory_lock);
+    uint64_t wanted = bytes;
+    enum answer answer = YES;
+    for (struct slice *slice = gpu->slices; slice && wanted; slice = slice->next) answer = grow(slice, &wanted);
+    if (answer == YES)
+        gpu->used += bytes;
+    else
+        give_back(gpu, bytes - wanted);
+    return answer;
+}
+
+/* Books `bytes` before they are allocated, if the slices have room. */
+bool charge(struct gpu *gpu, uint64_t bytes) {
+    uint64_t give_up = clock_now() + OUTAGE_PATIENCE;
+    enum answer answer;
+    while ((answer = try_charge(gpu, min(bytes, NEVER))) == UNKNOWN && clock_now() < give_up) usleep(20000);
+    return answer == YES;
+}
+
+/* Books what the driver has taken and will not yet give back, room or no room. */
+void overcharge(struct gpu *gpu, uint64_t bytes) {
+    LOCKED(&gpu->memory_lock);
+    gpu->used += bytes;
+    tell(gpu->slices, KEEP, gpu->slices->held += bytes);
+}
+
+void refund(struct gpu *gpu, uint64_t bytes) {
+    if (!gpu || !bytes) return;
+    LOCKED(&gpu->memory_lock);
+    gpu->used -= bytes;
+    give_back(gpu, bytes);
+}
+
+/* What this process holds beyond what is booked, by NVML; or `guess` if that cannot be learned just now. */
+uint64_t uncharged(struct gpu *gpu, uint64_t guess) {
+    LOCKED(&gpu->memory_lock);
+    struct message message = {.kind = MEASURE};
+    bool measured = call(gpu->slices, &message) && message.kind == GRANTED && message.a;
+    /* Managed memory is booked in full but need not be on the device, and may hide what we are looking for. */
+    return measured && message.a >= gpu->used ? message.a - gpu->used : guess;
+}
+
+uint64_t slice_total(struct gpu *gpu) {
+    uint64_t total = 0;
+    for (struct slice *slice = gpu->slices; slice; slice = slice->next) total += slice->page->memory;
+    return total;
+}
+
+uint64_t slice_free(struct gpu *gpu) {
+    LOCKED(&gpu->memory_lock);
+    uint64_t total = 0;
+    for (struct slice *slice = gpu->slices; slice; slice = slice->next) {
+        struct message message = {.kind = ASK, .a = slice->held, .b = slice->held};
+        bool answered = clock_now() < slice->page->lease_until && call(slice, &message) && message.kind == GRANTED;
+        total += answered ? message.b : less(slice->page->lone_memory, slice->held);
+    }
+    return total;
+}

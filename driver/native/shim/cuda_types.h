@@ -1,0 +1,172 @@
+/* The few driver types that the shim touches, with only the fields it reads named.
+ *
+ * The tests build the shim a second time against NVIDIA's own header, and require the same machine code. */
+#pragma once
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef AGAINST_NVIDIA_HEADER
+#define __CUDA_API_VERSION_INTERNAL
+#define CUDA_ENABLE_DEPRECATED
+#pragma GCC visibility push(default)
+#include <cuda.h>
+#pragma GCC visibility pop
+#else
+
+typedef enum {
+    CUDA_SUCCESS = 0,
+    CUDA_ERROR_OUT_OF_MEMORY = 2,
+    CUDA_ERROR_NOT_INITIALIZED = 3,
+    CUDA_ERROR_DEVICE_UNAVAILABLE = 46,
+    CUDA_ERROR_NOT_READY = 600,
+    CUDA_ERROR_NOT_SUPPORTED = 801,
+} CUresult;
+
+typedef int CUdevice;
+typedef uint64_t cuuint64_t;
+typedef unsigned CUdeviceptr_v1;
+typedef unsigned long long CUdeviceptr, CUmemGenericAllocationHandle;
+
+#define HANDLE(name) typedef struct name##_handle *name
+HANDLE(CUarray);
+HANDLE(CUcontext);
+HANDLE(CUdevResourceDesc);
+HANDLE(CUevent);
+HANDLE(CUfunction);
+HANDLE(CUgraph);
+HANDLE(CUgraphExec);
+HANDLE(CUgraphNode);
+HANDLE(CUgreenCtx);
+HANDLE(CUmemoryPool);
+HANDLE(CUmipmappedArray);
+HANDLE(CUstream);
+
+#define UNREAD(name) typedef struct name name
+UNREAD(CUDA_ARRAY3D_DESCRIPTOR_v1);
+UNREAD(CUDA_ARRAY_DESCRIPTOR_v1);
+UNREAD(CUctxCreateParams);
+UNREAD(CUdriverProcAddressQueryResult);
+UNREAD(CUexecAffinityParam);
+UNREAD(CUgraphEdgeData);
+
+#define CU_STREAM_LEGACY ((CUstream)1)
+#define CU_STREAM_PER_THREAD ((CUstream)2)
+#define CUDA_ARRAY3D_LAYERED 0x01
+#define CUDA_ARRAY3D_CUBEMAP 0x04
+#define CUDA_ARRAY3D_SPARSE 0x40
+#define CUDA_ARRAY3D_DEFERRED_MAPPING 0x80
+
+enum { CU_EVENT_DISABLE_TIMING = 2 };
+enum { CU_GET_PROC_ADDRESS_PER_THREAD_DEFAULT_STREAM = 2 };
+typedef enum { CU_STREAM_CAPTURE_STATUS_NONE = 0 } CUstreamCaptureStatus;
+typedef enum { CU_STREAM_CAPTURE_MODE_RELAXED = 2 } CUstreamCaptureMode;
+typedef enum { CU_GRAPH_MEM_ATTR_RESERVED_MEM_CURRENT = 2 } CUgraphMem_attribute;
+typedef enum { CU_GRAPH_NODE_TYPE_MEM_ALLOC = 10 } CUgraphNodeType;
+typedef enum { CU_MEM_ALLOCATION_TYPE_MANAGED = 2 } CUmemAllocationType;
+typedef enum { CU_MEM_OPERATION_TYPE_MAP = 1 } CUmemOperationType;
+typedef enum { CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT = 5, CU_MEMPOOL_ATTR_USED_MEM_CURRENT = 7 } CUmemPool_attribute;
+typedef enum { CU_MEM_LOCATION_TYPE_DEVICE = 1 } CUmemLocationType;
+
+typedef struct {
+    char bytes[16];
+} CUuuid;
+
+typedef struct {
+    size_t Width, Height;
+    unsigned Format, NumChannels;
+} CUDA_ARRAY_DESCRIPTOR;
+
+typedef struct {
+    size_t Width, Height, Depth;
+    unsigned Format, NumChannels, Flags;
+} CUDA_ARRAY3D_DESCRIPTOR;
+
+typedef struct {
+    CUmemLocationType type;
+    int id;
+} CUmemLocation;
+
+typedef struct {
+    unsigned unread[2];
+    CUmemLocation location;
+} CUmemAllocationProp;
+
+typedef struct {
+    CUmemAllocationType allocType;
+    unsigned unread;
+    CUmemLocation location;
+    uint64_t rest[9];
+} CUmemPoolProps;
+
+typedef struct {
+    CUmemPoolProps poolProps;
+    uint64_t unread[2];
+    size_t bytesize;
+} CUDA_MEM_ALLOC_NODE_PARAMS;
+
+typedef struct {
+    CUgraphNodeType type;
+    int unread[3];
+    CUDA_MEM_ALLOC_NODE_PARAMS alloc;
+} CUgraphNodeParams;
+
+typedef struct {
+    unsigned unread;
+    union {
+        CUarray array;
+    } resource;
+    uint64_t region[5];
+    CUmemOperationType memOperationType;
+    union {
+        CUmemGenericAllocationHandle memHandle;
+    } memHandle;
+    uint64_t rest[3];
+} CUarrayMapInfo;
+
+typedef struct {
+    unsigned unread[7];
+    CUstream hStream;
+} CUlaunchConfig;
+
+typedef struct {
+    CUfunction function;
+    unsigned unread[7];
+    CUstream hStream;
+    void *rest;
+} CUDA_LAUNCH_PARAMS;
+
+/* Called, and not hooked. */
+CUresult cuCtxFromGreenCtx(CUcontext *, CUgreenCtx);
+CUresult cuCtxGetCurrent(CUcontext *);
+CUresult cuCtxGetDevice(CUdevice *);
+CUresult cuCtxPopCurrent_v2(CUcontext *);
+CUresult cuCtxPushCurrent_v2(CUcontext);
+CUresult cuDeviceGetGraphMemAttribute(CUdevice, CUgraphMem_attribute, void *);
+CUresult cuDeviceGetUuid(CUuuid *, CUdevice);
+CUresult cuDeviceGetUuid_v2(CUuuid *, CUdevice);
+CUresult cuDevicePrimaryCtxGetState(CUdevice, unsigned *, int *);
+CUresult cuEventCreate(CUevent *, unsigned);
+CUresult cuEventQuery(CUevent);
+CUresult cuEventRecord(CUevent, CUstream);
+CUresult cuMemPoolGetAttribute(CUmemoryPool, CUmemPool_attribute, void *);
+CUresult cuStreamGetCtx(CUstream, CUcontext *);
+CUresult cuStreamIsCapturing(CUstream, CUstreamCaptureStatus *);
+CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode *);
+#endif
+
+/* Part of a device. Newer than the oldest header we test against; its first byte is the device. */
+#define LOCATION_IN_DEVICE 6
+
+typedef enum { NVML_SUCCESS = 0, NVML_ERROR_UNINITIALIZED = 1, NVML_ERROR_UNKNOWN = 999 } nvmlReturn_t;
+typedef struct nvml_device *nvmlDevice_t;
+
+typedef struct {
+    unsigned long long total, free, used;
+} nvmlMemory_t;
+
+typedef struct {
+    unsigned version;
+    unsigned long long total, reserved, free, used;
+} nvmlMemory_v2_t;
+
+nvmlReturn_t nvmlDeviceGetUUID(nvmlDevice_t, char *, unsigned);

@@ -1,0 +1,152 @@
+/* Every entry point that the shim stands in front of, and how it reaches the driver's own. */
+#pragma once
+#include <stdbool.h>
+
+#include "cuda_types.h"
+
+/* ONE(symbol, the name and version that cuGetProcAddress knows it by, parameters).
+ * TWO is the same for an entry point with a per-thread-stream twin, and adds the twin's suffix and version. */
+#define HOOKS(ONE, TWO)                                                                                       \
+    ONE(cuGetProcAddress, cuGetProcAddress, 11030, (const char *, void **, int, cuuint64_t))                  \
+    ONE(cuGetProcAddress_v2, cuGetProcAddress, 12000,                                                         \
+        (const char *, void **, int, cuuint64_t, CUdriverProcAddressQueryResult *))                           \
+    /* contexts.c */                                                                                          \
+    ONE(cuCtxCreate, cuCtxCreate, 2000, (CUcontext *, unsigned, CUdevice))                                    \
+    ONE(cuCtxCreate_v2, cuCtxCreate, 3020, (CUcontext *, unsigned, CUdevice))                                 \
+    ONE(cuCtxCreate_v3, cuCtxCreate, 11040, (CUcontext *, CUexecAffinityParam *, int, unsigned, CUdevice))    \
+    ONE(cuCtxCreate_v4, cuCtxCreate, 12050, (CUcontext *, CUctxCreateParams *, unsigned, CUdevice))           \
+    ONE(cuCtxDestroy, cuCtxDestroy, 2000, (CUcontext))                                                        \
+    ONE(cuCtxDestroy_v2, cuCtxDestroy, 4000, (CUcontext))                                                     \
+    ONE(cuCtxDetach, cuCtxDetach, 2000, (CUcontext))                                                          \
+    ONE(cuDevicePrimaryCtxRetain, cuDevicePrimaryCtxRetain, 7000, (CUcontext *, CUdevice))                    \
+    ONE(cuDevicePrimaryCtxRelease, cuDevicePrimaryCtxRelease, 7000, (CUdevice))                               \
+    ONE(cuDevicePrimaryCtxRelease_v2, cuDevicePrimaryCtxRelease, 11000, (CUdevice))                           \
+    ONE(cuDevicePrimaryCtxReset, cuDevicePrimaryCtxReset, 7000, (CUdevice))                                   \
+    ONE(cuDevicePrimaryCtxReset_v2, cuDevicePrimaryCtxReset, 11000, (CUdevice))                               \
+    ONE(cuGreenCtxCreate, cuGreenCtxCreate, 12040, (CUgreenCtx *, CUdevResourceDesc, CUdevice, unsigned))     \
+    ONE(cuGreenCtxDestroy, cuGreenCtxDestroy, 12040, (CUgreenCtx))                                            \
+    /* memory.c */                                                                                            \
+    ONE(cuMemAlloc, cuMemAlloc, 2000, (CUdeviceptr_v1 *, unsigned))                                           \
+    ONE(cuMemAlloc_v2, cuMemAlloc, 3020, (CUdeviceptr *, size_t))                                             \
+    ONE(cuMemAllocPitch, cuMemAllocPitch, 2000, (CUdeviceptr_v1 *, unsigned *, unsigned, unsigned, unsigned)) \
+    ONE(cuMemAllocPitch_v2, cuMemAllocPitch, 3020, (CUdeviceptr *, size_t *, size_t, size_t, unsigned))       \
+    ONE(cuMemAllocManaged, cuMemAllocManaged, 6000, (CUdeviceptr *, size_t, unsigned))                        \
+    ONE(cuMemFree_v2, cuMemFree, 3020, (CUdeviceptr))                                                         \
+    TWO(cuMemFreeAsync, cuMemFreeAsync, 11020, _ptsz, 11020, (CUdeviceptr, CUstream))                         \
+    ONE(cuArrayCreate, cuArrayCreate, 2000, (CUarray *, const CUDA_ARRAY_DESCRIPTOR_v1 *))                    \
+    ONE(cuArrayCreate_v2, cuArrayCreate, 3020, (CUarray *, const CUDA_ARRAY_DESCRIPTOR *))                    \
+    ONE(cuArray3DCreate, cuArray3DCreate, 2000, (CUarray *, const CUDA_ARRAY3D_DESCRIPTOR_v1 *))              \
+    ONE(cuArray3DCreate_v2, cuArray3DCreate, 3020, (CUarray *, const CUDA_ARRAY3D_DESCRIPTOR *))              \
+    ONE(cuArrayDestroy, cuArrayDestroy, 2000, (CUarray))                                                      \
+    ONE(cuMipmappedArrayCreate, cuMipmappedArrayCreate, 5000,                                                 \
+        (CUmipmappedArray *, const CUDA_ARRAY3D_DESCRIPTOR *, unsigned))                                      \
+    ONE(cuMipmappedArrayDestroy, cuMipmappedArrayDestroy, 5000, (CUmipmappedArray))                           \
+    /* virtual.c */                                                                                           \
+    ONE(cuMemCreate, cuMemCreate, 10020,                                                                      \
+        (CUmemGenericAllocationHandle *, size_t, const CUmemAllocationProp *, unsigned long long))            \
+    ONE(cuMemRelease, cuMemRelease, 10020, (CUmemGenericAllocationHandle))                                    \
+    ONE(cuMemRetainAllocationHandle, cuMemRetainAllocationHandle, 11000,                                      \
+        (CUmemGenericAllocationHandle *, void *))                                                             \
+    ONE(cuMemMap, cuMemMap, 10020,                                                                            \
+        (CUdeviceptr, size_t, size_t, CUmemGenericAllocationHandle, unsigned long long))                      \
+    ONE(cuMemUnmap, cuMemUnmap, 10020, (CUdeviceptr, size_t))                                                 \
+    TWO(cuMemMapArrayAsync, cuMemMapArrayAsync, 11010, _ptsz, 11010, (CUarrayMapInfo *, unsigned, CUstream))  \
+    /* pools.c */                                                                                             \
+    TWO(cuMemAllocAsync, cuMemAllocAsync, 11020, _ptsz, 11020, (CUdeviceptr *, size_t, CUstream))             \
+    TWO(cuMemAllocFromPoolAsync, cuMemAllocFromPoolAsync, 11020, _ptsz, 11020,                                \
+        (CUdeviceptr *, size_t, CUmemoryPool, CUstream))                                                      \
+    ONE(cuMemPoolCreate, cuMemPoolCreate, 11020, (CUmemoryPool *, const CUmemPoolProps *))                    \
+    ONE(cuMemPoolDestroy, cuMemPoolDestroy, 11020, (CUmemoryPool))                                            \
+    ONE(cuMemPoolTrimTo, cuMemPoolTrimTo, 11020, (CUmemoryPool, size_t))                                      \
+    ONE(cuDeviceGetMemPool, cuDeviceGetMemPool, 11020, (CUmemoryPool *, CUdevice))                            \
+    ONE(cuDeviceGetDefaultMemPool, cuDeviceGetDefaultMemPool, 11020, (CUmemoryPool *, CUdevice))              \
+    ONE(cuMemGetMemPool, cuMemGetMemPool, 13000, (CUmemoryPool *, CUmemLocation *, CUmemAllocationType))      \
+    ONE(cuMemGetDefaultMemPool, cuMemGetDefaultMemPool, 13000,                                                \
+        (CUmemoryPool *, CUmemLocation *, CUmemAllocationType))                                               \
+    /* graphs.c */                                                                                            \
+    ONE(cuGraphAddMemAllocNode, cuGraphAddMemAllocNode, 11040,                                                \
+        (CUgraphNode *, CUgraph, const CUgraphNode *, size_t, CUDA_MEM_ALLOC_NODE_PARAMS *))                  \
+    ONE(cuGraphAddNode, cuGraphAddNode, 12020,                                                                \
+        (CUgraphNode *, CUgraph, const CUgraphNode *, size_t, CUgraphNodeParams *))                           \
+    ONE(cuGraphAddNode_v2, cuGraphAddNode, 12030,                                                             \
+        (CUgraphNode *, CUgraph, const CUgraphNode *, const CUgraphEdgeData *, size_t, CUgraphNodeParams *))  \
+    ONE(cuGraphAddNode_v3, cuGraphAddNode, 13040,                                                             \
+        (CUgraphNode *, CUgraph, const CUgraphNode *, const CUgraphEdgeData *, size_t, CUgraphNodeParams *))  \
+    TWO(cuGraphUpload, cuGraphUpload, 11010, _ptsz, 11010, (CUgraphExec, CUstream))                           \
+    TWO(cuGraphLaunch, cuGraphLaunch, 10000, _ptsz, 10000, (CUgraphExec, CUstream))                           \
+    ONE(cuDeviceGraphMemTrim, cuDeviceGraphMemTrim, 11040, (CUdevice))                                        \
+    /* report.c */                                                                                            \
+    ONE(cuMemGetInfo, cuMemGetInfo, 2000, (unsigned *, unsigned *))                                           \
+    ONE(cuMemGetInfo_v2, cuMemGetInfo, 3020, (size_t *, size_t *))                                            \
+    ONE(cuDeviceTotalMem, cuDeviceTotalMem, 2000, (unsigned *, CUdevice))                                     \
+    ONE(cuDeviceTotalMem_v2, cuDeviceTotalMem, 3020, (size_t *, CUdevice))                                    \
+    /* launch.c */                                                                                            \
+    TWO(cuLaunchKernel, cuLaunchKernel, 4000, _ptsz, 7000, (CUfunction, SHAPE, CUstream, void **, void **))   \
+    TWO(cuLaunchKernelEx, cuLaunchKernelEx, 11060, _ptsz, 11060,                                              \
+        (const CUlaunchConfig *, CUfunction, void **, void **))                                               \
+    TWO(cuLaunchCooperativeKernel, cuLaunchCooperativeKernel, 9000, _ptsz, 9000,                              \
+        (CUfunction, SHAPE, CUstream, void **))                                                               \
+    ONE(cuLaunchCooperativeKernelMultiDevice, cuLaunchCooperativeKernelMultiDevice, 9000,                     \
+        (CUDA_LAUNCH_PARAMS *, unsigned, unsigned))                                                           \
+    ONE(cuLaunch, cuLaunch, 2000, (CUfunction))                                                               \
+    ONE(cuLaunchGrid, cuLaunchGrid, 2000, (CUfunction, int, int))                                             \
+    ONE(cuLaunchGridAsync, cuLaunchGridAsync, 2000, (CUfunction, int, int, CUstream))                         \
+    TWO(cuMemcpyDtoD_v2, cuMemcpyDtoD, 3020, _ptds, 7000, (CUdeviceptr, CUdeviceptr, size_t))                 \
+    TWO(cuMemcpyDtoDAsync_v2, cuMemcpyDtoDAsync, 3020, _ptsz, 7000,                                           \
+        (CUdeviceptr, CUdeviceptr, size_t, CUstream))                                                         \
+    MEMSETS(TWO, 8, unsigned char)                                                                            \
+    MEMSETS(TWO, 16, unsigned short)                                                                          \
+    MEMSETS(TWO, 32, unsigned)                                                                                \
+    ONE(cuCtxSynchronize, cuCtxSynchronize, 2000, (void))                                                     \
+    ONE(cuCtxSynchronize_v2, cuCtxSynchronize, 13000, (CUcontext))                                            \
+    TWO(cuStreamSynchronize, cuStreamSynchronize, 2000, _ptsz, 7000, (CUstream))                              \
+    ONE(cuEventSynchronize, cuEventSynchronize, 2000, (CUevent))                                              \
+    TWO(cuMemcpyDtoH_v2, cuMemcpyDtoH, 3020, _ptds, 7000, (void *, CUdeviceptr, size_t))
+
+/* A launch's grid, its block and its shared memory. */
+#define SHAPE unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned
+
+#define MEMSETS(TWO, bits, type)                                                                              \
+    TWO(cuMemsetD##bits##_v2, cuMemsetD##bits, 3020, _ptds, 7000, (CUdeviceptr, type, size_t))                \
+    TWO(cuMemsetD##bits##Async, cuMemsetD##bits##Async, 3020, _ptsz, 7000,                                    \
+        (CUdeviceptr, type, size_t, CUstream))                                                                \
+    TWO(cuMemsetD2D##bits##_v2, cuMemsetD2D##bits, 3020, _ptds, 7000,                                         \
+        (CUdeviceptr, size_t, type, size_t, size_t))                                                          \
+    TWO(cuMemsetD2D##bits##Async, cuMemsetD2D##bits##Async, 3020, _ptsz, 7000,                                \
+        (CUdeviceptr, size_t, type, size_t, size_t, CUstream))
+
+#define DECLARE_ONE(symbol, name, version, parameters) EXPORT CUresult symbol parameters;
+#define DECLARE_TWO(symbol, name, version, suffix, twin_version, parameters)                                  \
+    EXPORT CUresult symbol parameters;                                                                        \
+    EXPORT CUresult symbol##suffix parameters;
+HOOKS(DECLARE_ONE, DECLARE_TWO)
+EXPORT nvmlReturn_t nvmlDeviceGetMemoryInfo(nvmlDevice_t, nvmlMemory_t *);
+EXPORT nvmlReturn_t nvmlDeviceGetMemoryInfo_v2(nvmlDevice_t, nvmlMemory_v2_t *);
+
+/* The driver's own function of this name, or NULL if it has none or is not loaded. */
+void *driver_symbol(const char *symbol);
+
+#define REAL(symbol)                                                                                          \
+    ({                                                                                                        \
+        static void *_Atomic known;                                                                           \
+        void *address = known;                                                                                \
+        (__typeof__(&symbol))(address ? address : (known = driver_symbol(#symbol)));                          \
+    })
+
+/* Calls the driver's own function. Our hooks can be reached with no driver behind them. */
+#define DRIVER(symbol, ...)                                                                                   \
+    ({                                                                                                        \
+        __typeof__(&symbol) real = REAL(symbol);                                                              \
+        real ? real(__VA_ARGS__) : CUDA_ERROR_NOT_INITIALIZED;                                                \
+    })
+
+/* Returns from the enclosing function unless the call succeeds. */
+#define TRY(call)                                                                                             \
+    do {                                                                                                      \
+        CUresult failure = (call);                                                                            \
+        if (failure != CUDA_SUCCESS) return failure;                                                          \
+    } while (0)
+
+/* In a per-thread twin, the null stream is the calling thread's own. */
+static inline CUstream per_thread(CUstream stream) { return stream ? stream : CU_STREAM_PER_THREAD; }
+static inline CUstream legacy(CUstream stream) { return stream ? stream : CU_STREAM_LEGACY; }

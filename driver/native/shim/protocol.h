@@ -1,0 +1,73 @@
+/* What the shim and the agent share: messages on a slice's socket, and two kinds of shared memory.
+ * agent/wire.py and agent/pages.py are the other side. A released version never changes. */
+#pragma once
+#include <stdint.h>
+
+#define PROTOCOL 1
+
+/* In a slice's directory. */
+#define SOCKET_FILE "agent.sock"
+#define GPU_FILE "gpu"
+
+enum kind {
+    JOIN = 1, /* a: bytes held already. Answered with two descriptors: our page, and the lights. */
+    ASK,      /* To hold between a and b bytes in all. Answered with a: bytes held, b: the slice's free bytes. */
+    KEEP,     /* a: bytes held now. Not answered. */
+    MEASURE,  /* Answered with a: what NVML says this process holds on the GPU, or 0. */
+    RING,     /* We have begun to wait. Not answered. */
+    GRANTED = 64,
+    REFUSED,
+    LATER, /* The agent has just started, and has not yet heard from every process of the slice. */
+};
+
+struct message {
+    uint16_t protocol, kind;
+    uint32_t serial;
+    uint64_t a, b;
+};
+
+#define SEATS 256 /* Processes on one GPU. */
+#define ROWS 64   /* GPUs on one node. */
+#define EDGES 512
+
+enum state { IDLE, WAITING, BUSY };
+
+/* One process's view of one slice. Times are nanoseconds of CLOCK_MONOTONIC. */
+struct page {
+    /* Written by the agent. */
+    _Atomic uint64_t protocol, row, seat;
+    _Atomic uint64_t lease_until; /* After this the agent is presumed gone, and we pace ourselves. */
+    _Atomic uint64_t open_until;  /* No launch after this. */
+    _Atomic uint64_t depth;       /* How much GPU time may be queued on a stream. */
+    _Atomic uint64_t must_ring;   /* The policy wants a message when we begin to wait. */
+    _Atomic uint64_t rescue_rows; /* In how many rows to look for a stuck peer while our gate is closed. */
+    _Atomic uint64_t memory;      /* The slice's size. */
+    _Atomic uint64_t context_cost;
+    _Atomic uint64_t lone_memory; /* With the agent gone: the most we may hold, */
+    _Atomic uint64_t lone_rate;   /* and our part of the limit, in millionths. */
+    _Atomic uint64_t yield_words; /* How much of yield_to is in use. */
+    _Atomic uint64_t unused[19];
+    _Atomic uint64_t yield_to[SEATS / 8]; /* A byte a seat: we launch only while those seats' lights are off. */
+
+    /* Written by the shim. */
+    _Atomic uint64_t heartbeat;
+    _Atomic uint64_t edge_count;
+    _Atomic uint64_t spare[6];
+    _Atomic uint64_t edges[EDGES]; /* A ring of changes: the time, with an `enum state` in its lowest two bits. */
+};
+
+/* One GPU's row of the lights, which every process on the node can write. They are hints, by which a gap in
+ * one tenant's work is filled without waking the agent. The agent never believes them. */
+struct lights {
+    union {
+        _Atomic uint8_t seat[SEATS]; /* On while the process has work, queued or about to be. */
+        _Atomic uint64_t words[SEATS / 8];
+    };
+    _Atomic uint32_t dimmed; /* Futex: a light went off, or the order changed. Odd while someone sleeps on it. */
+    _Atomic uint32_t opened; /* Futex: the agent opened a gate. */
+    _Atomic uint64_t dimmed_at;
+    _Atomic uint64_t stuck_at; /* When work behind a closed gate was last seen making no progress. */
+    uint64_t unused[5];
+};
+
+_Static_assert(sizeof(struct message) == 24 && sizeof(struct page) == 4672 && sizeof(struct lights) == 320, "");

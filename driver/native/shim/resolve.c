@@ -1,0 +1,124 @@
+/* Puts our hooks in the way of programs that look the driver's functions up, by dlsym or cuGetProcAddress.
+ *
+ * Lookups arrive before constructors have run, and from inside the driver's own loading. So nothing here
+ * takes a lock, opens a socket or starts a thread. */
+#include <dlfcn.h>
+#include <string.h>
+
+#include "hooks.h"
+
+struct hook {
+    const char *symbol, *name;
+    int version;
+    bool per_thread;
+    void *ours;
+};
+
+#define ROW_ONE(symbol, name, version, parameters) {#symbol, #name, version, false, symbol},
+#define ROW_TWO(symbol, name, version, suffix, twin_version, parameters)                                      \
+    {#symbol, #name, version, false, symbol}, {#symbol #suffix, #name, twin_version, true, symbol##suffix},
+static const struct hook hooks[] = {
+    HOOKS(ROW_ONE, ROW_TWO)
+    {"nvmlDeviceGetMemoryInfo", "nvml", 0, false, nvmlDeviceGetMemoryInfo},
+    {"nvmlDeviceGetMemoryInfo_v2", "nvml", 0, false, nvmlDeviceGetMemoryInfo_v2},
+};
+#define HOOK_COUNT (sizeof hooks / sizeof *hooks)
+
+/* What cuGetProcAddress gave for a hook, in case the driver exports no symbol for it. */
+static void *_Atomic unexported[HOOK_COUNT];
+
+typedef void *lookup_function(void *, const char *);
+
+static lookup_function *real_dlsym(void) {
+    static lookup_function *_Atomic known;
+    if (!known) known = (lookup_function *)dlvsym(RTLD_NEXT, "dlsym", OLDEST_GLIBC);
+    return known;
+}
+
+static const struct hook *hook_for(const char *symbol) {
+    bool drivers = !strncmp(symbol, "nvml", 4) || (!strncmp(symbol, "cu", 2) && symbol[2] >= 'A' && symbol[2] <= 'Z');
+    for (size_t i = 0; drivers && i < HOOK_COUNT; i++)
+        if (!strcmp(hooks[i].symbol, symbol)) return &hooks[i];
+    return NULL;
+}
+
+/* By SONAME, and only if the program has loaded it: an image may bring a newer libcuda than the node's. */
+static void *exported(const char *symbol) {
+    static void *_Atomic cuda, *_Atomic nvml;
+    void *_Atomic *library = symbol[0] == 'c' ? &cuda : &nvml;
+    if (!*library)
+        *library = dlopen(library == &cuda ? "libcuda.so.1" : "libnvidia-ml.so.1", RTLD_LAZY | RTLD_NOLOAD);
+    return *library ? real_dlsym()(*library, symbol) : NULL;
+}
+
+void *driver_symbol(const char *symbol) {
+    void *address = exported(symbol);
+    const struct hook *hook = address ? NULL : hook_for(symbol);
+    return hook ? unexported[hook - hooks] : address;
+}
+
+static void *lookup_hooked(void *handle, const char *symbol) {
+    void *ours = hook_for(symbol)->ours, *drivers = exported(symbol);
+    void *found = real_dlsym()(handle, symbol); /* After ours, so that dlerror speaks of the caller's lookup. */
+    if (found == ours && !drivers) return real_dlsym()(RTLD_NEXT, symbol);
+    return found && found == drivers ? ours : found;
+}
+
+__attribute__((used)) static lookup_function *route_dlsym(void *handle, const char *symbol) {
+    return handle != RTLD_NEXT && hook_for(symbol) ? lookup_hooked : real_dlsym();
+}
+
+/* glibc answers RTLD_NEXT and RTLD_DEFAULT by who called it, so the real dlsym must be jumped to, with the
+ * caller's return address in place. C promises no such jump. */
+__asm__(".text\n.globl dlsym\n.type dlsym, %function\n.p2align 4\ndlsym:\n"
+#if defined(__x86_64__)
+        "endbr64\n"
+        "push %rdi\n push %rsi\n push %rax\n"
+        "call route_dlsym\n"
+        "pop %rcx\n pop %rsi\n pop %rdi\n"
+        "jmp *%rax\n"
+#else
+        "hint 34\n" /* bti c */
+        "stp x29, x30, [sp, -32]!\n stp x0, x1, [sp, 16]\n"
+        "bl route_dlsym\n mov x16, x0\n"
+        "ldp x0, x1, [sp, 16]\n ldp x29, x30, [sp], 32\n"
+        "br x16\n"
+#endif
+        ".size dlsym, . - dlsym\n");
+
+/* Whether the driver gives `address` to one who asks for exactly this hook's version and stream flavour. */
+static bool is_given_for(const struct hook *hook, void *address) {
+    cuuint64_t flags = hook->per_thread ? CU_GET_PROC_ADDRESS_PER_THREAD_DEFAULT_STREAM : 0;
+    void *given = NULL;
+    if (DRIVER(cuGetProcAddress_v2, hook->name, &given, hook->version, flags, NULL) != CUDA_SUCCESS)
+        DRIVER(cuGetProcAddress, hook->name, &given, hook->version, flags);
+    return given == address;
+}
+
+/* The driver has chosen the ABI and the flavour. We only recognise its choice, so an ABI newer than we know
+ * is left alone instead of being called wrongly. */
+static void *swap(const char *name, void *address, int version) {
+    const struct hook *same = NULL;
+    for (const struct hook *hook = hooks; hook < hooks + HOOK_COUNT; hook++) {
+        if (strcmp(hook->name, name) || hook->version > version) continue;
+        if (exported(hook->symbol) == address) return hook->ours;
+        if ((!same || (!hook->per_thread && hook->version > same->version)) && is_given_for(hook, address))
+            same = hook;
+    }
+    if (!same) return address;
+    unexported[same - hooks] = address;
+    return same->ours;
+}
+
+CUresult cuGetProcAddress(const char *name, void **function, int version, cuuint64_t flags) {
+    TRY(DRIVER(cuGetProcAddress, name, function, version, flags));
+    if (name && function && *function) *function = swap(name, *function, version);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuGetProcAddress_v2(const char *name, void **function, int version, cuuint64_t flags,
+                             CUdriverProcAddressQueryResult *status) {
+    TRY(DRIVER(cuGetProcAddress_v2, name, function, version, flags, status));
+    if (name && function && *function) *function = swap(name, *function, version);
+    return CUDA_SUCCESS;
+}
