@@ -4,8 +4,8 @@
     python -m gpuslice.selftest.workload allocate 2Gi 4Gi --hold inf
     python -m gpuslice.selftest.workload busy --seconds 10 --kernel-ms 2
 
-It prints what it sees as JSON, one object a line, each with an `event`. It exits with 1 if it was refused memory
-or the driver failed, and with 0 on SIGTERM.
+It prints what it sees as JSON, one object a line, each with an `event`. It exits with 1 if it was refused
+memory or the driver failed, and with 0 on SIGTERM.
 """
 
 import argparse
@@ -57,8 +57,8 @@ def hold(seconds: float) -> None:
 def keep_busy(gpu: cuda.Gpu, seconds: float, kernel: float, work: float, gap: float) -> None:
     """Runs steps of `work` seconds in kernels of `kernel`, and reports once a second the percent that it got.
 
-    With a `gap`, it waits for each step and then rests, as training that loads data does. Without, the next step
-    is queued before the last has ended, so the GPU never waits for this process.
+    With a `gap`, it waits for each step and then rests, as training that loads data does. Without, the next
+    step is queued before the last has ended, so the GPU never waits for this process.
     """
     kernels = max(1, round(work / kernel))
     events = [cuda.handle("cuEventCreate", 1) for _ in range(1 if gap else 2)]  # 1: wait without spinning
