@@ -3,6 +3,7 @@
 Times are seconds of `time.monotonic()`, which all processes and containers of a machine share.
 """
 
+import bisect
 import ctypes
 import functools
 import os
@@ -37,6 +38,9 @@ class Client(Struct, frozen=True):
     memory: int
 
 
+_FORGOTTEN = Client(0, 0, "", False, 0)  # stands for all but the latest 4096
+
+
 class Turn(Struct, frozen=True):
     """A stretch in which one client's kernels ran. `waiting`: they only spun, waiting for a peer."""
 
@@ -50,17 +54,27 @@ class Record(Struct, frozen=True):
     """Complete from `since` to `until`: the GPU keeps half a million turns, some 17 contended minutes."""
 
     clients: tuple[Client, ...]
-    turns: tuple[Turn, ...]
     since: float
     until: float
+    packed: bytes  # unpacking them all would take a second, and most questions are about a few
+
+    @property
+    def turns(self) -> tuple[Turn, ...]:
+        return tuple(self.between(self.since, self.until))
 
     def between(self, start: float, end: float) -> Iterator[Turn]:
         """The turns of an interval, cut to fit it."""
         if start < self.since or end > self.until:
             raise ValueError(f"the record covers {self.since} to {self.until}, not {start} to {end}")
-        for turn in self.turns:
-            if turn.end > start and turn.start < end:
-                yield Turn(turn.client, max(turn.start, start), min(turn.end, end), turn.waiting)
+        clients = {client.serial: client for client in self.clients}
+        starts = memoryview(self.packed).cast("Q")[::2]
+        first = max(0, bisect.bisect(starts, start * 1e9) - 1)
+        for began, length, who in _TURN.iter_unpack(memoryview(self.packed)[first * _TURN.size :]):
+            if began / 1e9 >= end:
+                return
+            if (began + length) / 1e9 > start:
+                client = clients.get(who & ~_WAITING, _FORGOTTEN)
+                yield Turn(client, max(began / 1e9, start), min((began + length) / 1e9, end), who >= _WAITING)
 
     def shares(self, start: float, end: float) -> dict[str, float]:
         """For each tag, the percent of an interval in which it kept the GPU busy; 0 for any other tag."""
@@ -83,22 +97,12 @@ def read(state: Path, gpu: int | str = 0) -> Record:
     if _library().read_record(os.fsencode(path), turn_buffer, client_buffer, summary):
         raise GpusliceError(f"{path} is not a mock GPU that we may open; check the directory and the index")
     turn_count, client_count, since, until = summary
-    clients = {
-        serial: Client(serial, pid, tag.partition(b"\0")[0].decode(errors="replace"), bool(alive), memory)
-        for memory, serial, pid, alive, tag in _SIGHTING.iter_unpack(
-            ctypes.string_at(client_buffer, client_count * _SIGHTING.size)
-        )
-    }
-    turns = tuple(
-        Turn(
-            clients.get(who & ~_WAITING) or Client(who & ~_WAITING, 0, "", False, 0),
-            start / 1e9,
-            (start + length) / 1e9,
-            bool(who & _WAITING),
-        )
-        for start, length, who in _TURN.iter_unpack(ctypes.string_at(turn_buffer, turn_count * _TURN.size))
+    sightings = _SIGHTING.iter_unpack(ctypes.string_at(client_buffer, client_count * _SIGHTING.size))
+    clients = tuple(
+        Client(serial, pid, tag.partition(b"\0")[0].decode(errors="replace"), bool(alive), memory)
+        for memory, serial, pid, alive, tag in sightings
     )
-    return Record(tuple(clients.values()), turns, since / 1e9, until / 1e9)
+    return Record(clients, since / 1e9, until / 1e9, ctypes.string_at(turn_buffer, turn_count * _TURN.size))
 
 
 @functools.cache
