@@ -39,41 +39,40 @@ _WRITES_AT_ONCE = 32
 class Allocator:
     def __init__(self, client: Client, term: str, settings: Settings) -> None:
         self._settings = settings
-        self._docket = Docket(on_close=lambda pod: self._explainer.forget(pod))
-        self._line = self._docket.line
-        self._view = View(client, self._docket)
-        self._writer = Writer(client, self._view, term)
+        self.docket = Docket(on_close=lambda pod: self._explainer.forget(pod))
+        self.view = View(client, self.docket)
+        self._writer = Writer(client, self.view, term)
         self._events = Recorder(client, "gpuslice-controller")
-        self._explainer: Explainer = Explainer(client, self._view.pods, self._events)
+        self._explainer: Explainer = Explainer(client, self.view.pods, self._events)
         self._slots = asyncio.Semaphore(_WRITES_AT_ONCE)
         self._tasks = asyncio.TaskGroup()
 
     async def run(self) -> None:
         async with self._tasks as tasks:
-            await self._view.start(tasks)
-            recover(self._view, self._settings.drivers)
+            await self.view.start(tasks)
+            recover(self.view, self._settings.drivers)
             tasks.create_task(self._events.run())
             tasks.create_task(self._explainer.run())
-            tasks.create_task(Sweeper(self._view, self._writer, self._events, self._settings.drivers).run())
-            log.info("allocating on %d nodes; %d pods wait", len(self._view.nodes.objects), len(self._docket))
+            tasks.create_task(Sweeper(self.view, self._writer, self._events, self._settings.drivers).run())
+            log.info("allocating on %d nodes; %d pods wait", len(self.view.nodes.objects), len(self.docket))
             await self._cycle()
 
     async def _cycle(self) -> NoReturn:
         while True:
             async with self._slots:  # Decide only when the answer can be written at once.
-                case = await self._docket.next()
+                case = await self.docket.next()
             try:
-                self._consider(case)
+                self.consider(case)
             except Exception:  # A bug that one pod provokes must not stop all the others.
                 log.exception("could not decide on pod %s", case.pod.key)
                 self._retry(case, Why(Reason.BUG, "the gpuslice controller failed on this pod: see its log"))
             await asyncio.sleep(0)
 
-    def _consider(self, case: Case) -> None:
+    def consider(self, case: Case) -> None:
         pod = case.pod
 
         # 1. Whose claims are they?
-        needs = needs_of(pod, self._view, self._settings.drivers)
+        needs = needs_of(pod, self.view, self._settings.drivers)
         if not isinstance(needs, Needs):
             self._wait_for_claims(case, needs)
             return
@@ -82,7 +81,7 @@ class Allocator:
             return
 
         # 2. A pod that someone else holds back holds no GPU, and a claim gets one decision at a time.
-        if is_held_by_others(pod) or any(map(self._view.is_promised, needs.ours)):
+        if is_held_by_others(pod) or any(map(self.view.is_promised, needs.ours)):
             return
 
         # 3. Is an earlier decision still good? If not, undo it first.
@@ -96,23 +95,23 @@ class Allocator:
             return
 
         # 5. Book it now, so that the next decision counts it, and write it in the background.
-        self._view.assume(pod, outcome.node)
+        self.view.assume(pod, outcome.node)
         promises = [(c, a) for c in needs.ours if (a := outcome.allocations.get(c.metadata.uid))]
         for claim, allocation in promises:
-            self._view.promise(claim, allocation)
+            self.view.promise(claim, allocation)
         self._explainer.forget(pod)
         self._write(case, partial(self._commit, case, outcome, promises))
 
     def _wait_for_claims(self, case: Case, why: Why | None) -> None:
         pod = case.pod
-        self._view.withdraw(pod)
+        self.view.withdraw(pod)
         case.handover.node = None
         if why is None:
             return
         # Of a pod that kube-scheduler has, and that may be none of ours, it can say what is missing itself.
         if is_gated(pod) or pod.spec.node_name or why.reason == Reason.MIXED_DRIVERS:
             self._explainer.explain(pod, why)
-        self._line.park(pod.key, pod.metadata.uid, why.reason, Change.CATALOGUE)
+        self.docket.line.park(pod.key, pod.metadata.uid, why.reason, Change.CATALOGUE)
 
     def _let_go(self, case: Case) -> None:
         pod = case.pod
@@ -120,7 +119,7 @@ class Allocator:
         if is_gated(pod):
             self._write(case, partial(self._writer.lift_gate, pod))
         else:  # An unallocated claim becomes ours if its class does.
-            self._line.park(pod.key, pod.metadata.uid, "", Change.CATALOGUE)
+            self.docket.line.park(pod.key, pod.metadata.uid, "", Change.CATALOGUE)
 
     def _stands(self, case: Case, needs: Needs) -> bool:
         """Whether the pod has its devices where it is bound, or where kube-scheduler may yet bind it."""
@@ -131,55 +130,55 @@ class Allocator:
         if pod.spec.node_name:
             self._explainer.forget(pod)
             return True
-        refused_at = case.handover.refused_at(pod, self._docket.now())
-        if refused_at is None or not spare_claims(pod, needs, self._view, once_bound=True):
+        refused_at = case.handover.refused_at(pod, self.docket.now())
+        if refused_at is None or not spare_claims(pod, needs, self.view, once_bound=True):
             return True
-        self._line.wake_at(pod.key, refused_at)
-        return refused_at > self._docket.now()
+        self.docket.line.wake_at(pod.key, refused_at)
+        return refused_at > self.docket.now()
 
     def _retreats(self, case: Case, needs: Needs) -> bool:
         """Gives up on a node that kube-scheduler refused. True until the pod may be placed again."""
-        pod, handover, now = case.pod, case.handover, self._docket.now()
+        pod, handover, now = case.pod, case.handover, self.docket.now()
         if pod.spec.node_name:
             return False
         if handover.node:
-            self._view.withdraw(pod)
+            self.view.withdraw(pod)
             self._events.warn(PODS, pod, Reason.TAKEN_BACK, f"{handover.fail(pod, now)}: trying elsewhere")
-            if spare := spare_claims(pod, needs, self._view, once_bound=True):
+            if spare := spare_claims(pod, needs, self.view, once_bound=True):
                 self._write(case, partial(self._writer.take_back, *spare))
                 return True
         if handover.rests_until > now:
-            self._line.wake_at(pod.key, handover.rests_until)
+            self.docket.line.wake_at(pod.key, handover.rests_until)
         return handover.rests_until > now
 
     def _choose(self, case: Case, needs: Needs) -> Placed | NoFit | Invalid:
-        pod, cluster = case.pod, self._view.cluster
+        pod, cluster = case.pod, self.view.cluster
         if not case.observed:
             case.observed = True
             cluster.observe(pod, needs.ours)
-        avoid = () if pod.spec.node_name else case.handover.nodes_to_avoid(self._docket.now())
+        avoid = () if pod.spec.node_name else case.handover.nodes_to_avoid(self.docket.now())
         started = time.thread_time()
         outcome = choose(cluster, pod, needs, self._settings, avoid)
         if not isinstance(outcome, Placed):
-            self._docket.charge(pod.metadata.namespace, time.thread_time() - started)
+            self.docket.charge(pod.metadata.namespace, time.thread_time() - started)
         return outcome
 
     def _wait_for_room(self, case: Case, needs: Needs, outcome: NoFit | Invalid) -> None:
         """A waiting pod holds nothing, if we can help it."""
         pod, handover = case.pod, case.handover
-        self._view.withdraw(pod)
+        self.view.withdraw(pod)
         why = Why(Reason.NO_FIT if isinstance(outcome, NoFit) else outcome.reason, outcome.message)
-        if spare := spare_claims(pod, needs, self._view, once_bound=False):
+        if spare := spare_claims(pod, needs, self.view, once_bound=False):
             self._write(case, partial(self._writer.take_back, *spare))
         elif pod.spec.node_name and handover.begun:
             self._write(case, partial(self._evict, pod, why))
         elif handover.avoid:
             self._explainer.explain(pod, Why(why.reason, f"{why.message} Last time, {handover.complaint}"))
-            self._line.park(pod.key, pod.metadata.uid, why.reason, what_could_help(pod, outcome))
-            self._line.wake_at(pod.key, handover.forgive_later(self._docket.now()))
+            self.docket.line.park(pod.key, pod.metadata.uid, why.reason, what_could_help(pod, outcome))
+            self.docket.line.wake_at(pod.key, handover.forgive_later(self.docket.now()))
         else:
             self._explainer.explain(pod, why)
-            self._line.park(pod.key, shape_of(pod, needs), why.reason, what_could_help(pod, outcome))
+            self.docket.line.park(pod.key, shape_of(pod, needs), why.reason, what_could_help(pod, outcome))
 
     def _write(self, case: Case, work: Callable[[], Awaitable[None]]) -> None:
         async def write() -> None:
@@ -191,14 +190,14 @@ class Allocator:
                 log.info("pod %s: %s", case.pod.key, error)
                 self._retry(case, None if is_old_news(error) else Why(Reason.WRITE_REFUSED, str(error)))
             case.writing = False
-            self._docket.wake(case.pod.key)
+            self.docket.wake(case.pod.key)
 
         case.writing = True
         self._tasks.create_task(write())
 
     def _retry(self, case: Case, why: Why | None) -> None:
-        self._docket.back_off(case)
-        if why is not None and self._docket.is_open(case):
+        self.docket.back_off(case)
+        if why is not None and self.docket.is_open(case):
             self._explainer.explain(case.pod, why)
 
     async def _commit(
@@ -210,18 +209,18 @@ class Allocator:
             for claim, allocation in promises:
                 written.append(await self._writer.allocate(claim, allocation, pod))
             if not pod.spec.node_name:
-                case.handover.begin(pod, placed.node, self._docket.now())
+                case.handover.begin(pod, placed.node, self.docket.now())
             if is_gated(pod):
                 await self._writer.lift_gate(pod)
         except ApiError:
             case.handover.node = None
-            self._view.withdraw(pod)
+            self.view.withdraw(pod)
             with suppress(ApiError):  # What is left is found when the pod is next considered.
                 await self._writer.take_back(*written)
             raise
         finally:
             for claim, _ in promises:
-                self._view.settle(claim)
+                self.view.settle(claim)
         log.info("pod %s goes to %s", pod.key, placed.node)
         for warning in placed.warnings:
             self._events.warn(PODS, pod, warning.reason, warning.message)

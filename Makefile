@@ -1,0 +1,67 @@
+# `make demo` and `make test` set up everything they need: in .venv, and in the user's cache folder.
+
+PYTHON ?= python3
+BIN := .venv/bin
+UV := $(BIN)/uv
+NATIVE := $(if $(filter Linux,$(shell uname -s)),shim mock)
+
+.PHONY: demo test quick lint unit e2e test-oldest bench setup native clean
+.NOTPARALLEL:
+
+demo: setup ## Watch pods share a GPU on a local cluster. KEEP=1 leaves it up.
+	@$(BIN)/gpuslice sandbox demo $(if $(KEEP),--keep)
+
+test: lint unit test-oldest e2e ## Everything.
+
+quick: .venv/dev native ## The tests that take no time and need no cluster.
+	$(BIN)/pytest -q -m "not slow and not cluster"
+
+lint: .venv/dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+unit: .venv/dev native
+	$(BIN)/pytest -q --durations=5
+
+e2e: .venv/dev native
+	$(BIN)/pytest -q --durations=5 e2e
+
+test-oldest: .venv/dev ## The built wheel, on the lowest version of each dependency that it allows.
+	rm -rf build/wheel
+	$(UV) build --quiet --wheel --python $(BIN)/python --out-dir build/wheel
+	$(UV) venv --quiet --clear --python $(BIN)/python .venv-oldest
+	$(UV) pip install --quiet --python .venv-oldest --resolution lowest-direct \
+		--requirements pyproject.toml --extra sandbox --extra plots --extra test
+	$(UV) pip install --quiet --python .venv-oldest --no-deps build/wheel/*.whl
+	.venv-oldest/bin/pytest -q -m "(not slow and not cluster) or oldest"
+
+bench: .venv/dev native ## NAME=sharing|packing|binding [TRACES=DIR]
+	@case "$(NAME)" in sharing|packing|binding) ;; \
+		*) echo "make bench: NAME must be sharing, packing or binding" >&2; exit 2;; esac
+	$(BIN)/python -m benchmarks.$(NAME) $(if $(TRACES),--traces "$(TRACES)")
+
+setup: .venv/base native ## Only the `gpuslice` command, in .venv/bin.
+
+native:
+	@for library in $(NATIVE); do $(MAKE) --silent -C driver/native/$$library || exit; done
+
+$(UV):
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and \
+		"gpuslice needs Python 3.11 or later: name one, as in make PYTHON=python3.12")'
+	@echo "Making a Python environment in .venv"
+	@$(PYTHON) -m venv .venv
+	@$(BIN)/pip install --quiet uv
+
+.venv/base: pyproject.toml | $(UV)
+	@echo "Installing gpuslice and building its C libraries"
+	@$(UV) pip install --quiet --python .venv --editable ".[sandbox,plots]"
+	@touch $@
+
+.venv/dev: pyproject.toml | $(UV)
+	$(UV) pip install --quiet --python .venv --editable ".[sandbox,plots,test,lint]"
+	@touch $@ .venv/base
+
+clean:
+	rm -rf .venv .venv-oldest build driver/gpuslice/lib

@@ -1,0 +1,24 @@
+import json
+
+from gpuslice.api.decode import convert, decode
+from gpuslice.api.resource import ResourceClaim, ResourceClaimTemplate, ResourceSlice
+
+
+def test_unknown_fields_of_a_spec_are_listed_by_path_and_others_are_not():
+    request = {"name": "gpu", "exactly": {"deviceClassName": "c", "novelty": 1}}
+    opaque = {"opaque": {"driver": "d", "parameters": {"anything": {"goes": []}}}}
+    spec = {"devices": {"requests": [request], "config": [opaque]}}
+    plain = {"metadata": {"managedFields": []}, "spec": spec, "status": {"later": 1}}
+    assert decode(json.dumps(plain).encode(), ResourceClaim).unknown_fields == (
+        "spec.devices.requests[0].exactly.novelty",
+    )
+    made = {"spec": {"metadata": {"generateName": "x"}, "spec": spec}}
+    assert convert(made, ResourceClaimTemplate).unknown_fields == (
+        "spec.spec.devices.requests[0].exactly.novelty",
+    )
+
+
+def test_maps_are_looked_into():
+    device = {"name": "gpu-0", "attributes": {"peers": {"ints": [1]}, "index": {"int": 0}}}
+    spec = {"driver": "d", "pool": {"name": "p", "resourceSliceCount": 1}, "devices": [device]}
+    assert convert({"spec": spec}, ResourceSlice).unknown_fields == ("spec.devices[0].attributes.peers.ints",)

@@ -1,0 +1,126 @@
+"""Builders of manifests, and questions to ask a cluster about them."""
+
+from collections import Counter
+
+from gpuslice.api.errors import GpusliceError
+from gpuslice.api.names import GATE
+from gpuslice.sandbox.processes import wait_for
+
+DRA = "resource.k8s.io/v1"
+NIC_DRIVER = "nic.example.com"
+
+
+def request(name="gpu", device_class="gpuslice.dev", selector=None, count=None, **capacity):
+    exactly = {"deviceClassName": device_class}
+    if capacity:
+        exactly["capacity"] = {"requests": {key: str(value) for key, value in capacity.items()}}
+    if selector:
+        exactly["selectors"] = [{"cel": {"expression": selector}}]
+    if count:
+        exactly["count"] = count
+    return {"name": name, "exactly": exactly}
+
+
+def slice_config(**fields):
+    parameters = {"apiVersion": "gpuslice.dev/v1alpha1", "kind": "SliceConfig", **fields}
+    return {"opaque": {"driver": "gpuslice.dev", "parameters": parameters}}
+
+
+def claim(name, *requests, **devices):
+    spec = {"devices": {"requests": list(requests), **devices}}
+    return {"apiVersion": DRA, "kind": "ResourceClaim", "metadata": {"name": name}, "spec": spec}
+
+
+def template(name, *requests, **devices):
+    plain = claim(name, *requests, **devices)
+    return plain | {"kind": "ResourceClaimTemplate", "spec": {"spec": plain["spec"]}}
+
+
+def pod(name, *templates, claims=(), cpu=None, **spec):
+    entries = [{"name": each, "resourceClaimTemplateName": each} for each in templates]
+    entries += [{"name": each, "resourceClaimName": each} for each in claims]
+    resources = {"claims": [{"name": entry["name"]} for entry in entries]}
+    if cpu:
+        resources["requests"] = {"cpu": str(cpu)}
+    container = {"name": "main", "image": "none", "resources": resources}
+    spec = {"containers": [container], "resourceClaims": entries, **spec}
+    return {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": name}, "spec": spec}
+
+
+def device_class(name, selector=None, labels=None, **spec):
+    if selector:
+        spec["selectors"] = [{"cel": {"expression": selector}}]
+    metadata = {"name": name, "labels": labels or {}}
+    return {"apiVersion": DRA, "kind": "DeviceClass", "metadata": metadata, "spec": spec}
+
+
+def nic_class():
+    return device_class("nic", f'device.driver == "{NIC_DRIVER}"')
+
+
+def nic_slice(node, pcie_root="pci0000:00"):
+    device = {"name": "nic-0", "attributes": {"resource.kubernetes.io/pcieRoot": {"string": pcie_root}}}
+    pool = {"name": node, "generation": 1, "resourceSliceCount": 1}
+    spec = {"driver": NIC_DRIVER, "nodeName": node, "pool": pool, "devices": [device]}
+    return {"apiVersion": DRA, "kind": "ResourceSlice", "metadata": {"name": f"{node}-nic"}, "spec": spec}
+
+
+class Tenant:
+    """One namespace of a cluster."""
+
+    def __init__(self, plane, namespace):
+        self.plane = plane
+        self.namespace = namespace
+
+    def apply(self, *manifests):
+        self.plane.apply(*manifests, namespace=self.namespace)
+
+    def kubectl(self, *args, **options):
+        return self.plane.kubectl(*args, "--namespace", self.namespace, **options)
+
+    def get(self, *args):
+        return self.plane.get(*args, "--namespace", self.namespace)
+
+    def until(self, condition, what):
+        try:
+            return wait_for(condition, what, timeout=45, pause=0.3)
+        except GpusliceError:
+            print(self.kubectl("get", "pods,resourceclaims,events"))
+            raise
+
+    def nodes(self):
+        """Each bound pod's node."""
+        specs = {each["metadata"]["name"]: each["spec"] for each in self.get("pods")}
+        return {name: spec["nodeName"] for name, spec in specs.items() if "nodeName" in spec}
+
+    def bound(self, name):
+        return self.until(lambda: self.nodes().get(name), f"pod {name} to be bound")
+
+    def gated(self, name):
+        return {"name": GATE} in self.get("pod", name)["spec"].get("schedulingGates", [])
+
+    def results(self, claim_name=None):
+        """Of one claim, or of all."""
+        claims = [self.get("resourceclaim", claim_name)] if claim_name else self.get("resourceclaims")
+        allocations = [each["status"]["allocation"] for each in claims if "allocation" in each["status"]]
+        return [result for each in allocations for result in each["devices"]["results"]]
+
+    def slices_per_gpu(self):
+        return Counter((result["pool"], result["device"]) for result in self.results())
+
+    def events(self, name):
+        events = self.get("events", f"--field-selector=involvedObject.name={name},source=gpuslice-controller")
+        return {event["reason"]: event["message"] for event in events}
+
+    def event(self, name, reason):
+        return self.until(lambda: self.events(name).get(reason), f"event {reason} on pod {name}")
+
+    def verdict(self, name):
+        conditions = self.get("pod", name)["status"].get("conditions", [])
+        return next((each for each in conditions if each["type"] == "PodScheduled"), {})
+
+    def unschedulable(self, name):
+        self.until(
+            lambda: self.verdict(name).get("reason") == "Unschedulable", f"pod {name} to be unschedulable"
+        )
+        return self.verdict(name)

@@ -1,0 +1,171 @@
+"""Controllers that stop, pause and overlap, and writes that go astray."""
+
+import asyncio
+import os
+import random
+import signal
+import threading
+from contextlib import contextmanager
+from datetime import timedelta
+
+import pytest
+
+from gpuslice.controller import certificate
+from gpuslice.controller.allocator import Allocator
+from gpuslice.controller.choice import Settings
+from gpuslice.controller.replica import LEASE
+from gpuslice.kube.client import connect
+from gpuslice.kube.errors import Unavailable
+from gpuslice.kube.lease import Election
+from gpuslice.sandbox.chart import CONTROLLER, NAMESPACE, install_without_pods, local_controller
+from tests.controller.manifests import NIC_DRIVER, nic_class, nic_slice, pod, request, template
+
+pytestmark = [pytest.mark.cluster, pytest.mark.slow]
+
+HALF = template("half", request(memory="4Gi", compute=50))
+
+
+def test_without_a_controller_only_gpu_pods_wait_and_a_new_one_knows_what_is_taken(
+    plane, tenant, add_hollow_nodes
+):
+    add_hollow_nodes(gpus="1xL4")
+    with local_controller(plane):
+        tenant.apply(HALF, pod("before", "half"))
+        tenant.bound("before")
+
+    tenant.apply(pod("plain"), pod("during-1", "half"), pod("during-2", "half"))
+    tenant.bound("plain")
+    tenant.until(
+        lambda: "only the gpuslice controller" in tenant.verdict("during-1").get("message", ""), "the fence"
+    )
+    assert set(tenant.nodes()) == {"before", "plain"}
+
+    with local_controller(plane):
+        tenant.bound("during-1")
+        tenant.event("during-2", "NoFit")
+    assert list(tenant.slices_per_gpu().values()) == [2]
+
+
+def test_a_paused_leader_is_replaced_and_overbooks_nothing_when_it_wakes(plane, tenant, add_hollow_nodes):
+    add_hollow_nodes(gpus="2xL4")
+    with local_controller(plane) as first:
+        tenant.apply(HALF, pod("p0", "half"))
+        tenant.bound("p0")
+        os.kill(first.pid(CONTROLLER), signal.SIGSTOP)
+        try:
+            with local_controller(plane):
+                tenant.apply(*(pod(f"p{i}", "half") for i in range(1, 6)))
+                tenant.until(lambda: len(tenant.nodes()) == 4, "the second replica to lead")
+                os.kill(first.pid(CONTROLLER), signal.SIGCONT)
+                tenant.until(
+                    lambda: "no longer leading" in first.log(CONTROLLER).read_text(), "the first to notice"
+                )
+        finally:
+            os.kill(first.pid(CONTROLLER), signal.SIGCONT)
+        assert list(tenant.slices_per_gpu().values()) == [2, 2]
+
+        tenant.kubectl("delete", "pod", "p0")
+        tenant.until(lambda: len(tenant.nodes()) == 4, "the first replica to lead again")
+
+
+def test_a_listed_drivers_devices_can_share_a_claim_with_ours(plane, tenant, add_hollow_nodes):
+    add_hollow_nodes(count=2, gpus="8xA100")
+    devices = plane.get("resourceslices", "--field-selector=spec.nodeName=hollow-1")[0]["spec"]["devices"]
+    roots = {
+        device["name"]: device["attributes"]["resource.kubernetes.io/pcieRoot"]["string"]
+        for device in devices
+    }
+    assert roots["gpu-7"] != roots["gpu-0"]
+    plane.apply(nic_class(), nic_slice("hollow-1", roots["gpu-7"]))
+    same_root = [{"matchAttribute": "resource.kubernetes.io/pcieRoot"}]
+    values = {"controller": {"otherDrivers": [NIC_DRIVER]}}
+
+    with local_controller(plane, values=values):
+        tenant.apply(template("pair", request(memory="1Gi"), request("nic", "nic"), constraints=same_root))
+        tenant.apply(pod("pair", "pair"))
+        assert tenant.bound("pair") == "hollow-1"
+    gpu, nic = tenant.results()
+    assert (roots[gpu["device"]], nic["driver"]) == (roots["gpu-7"], NIC_DRIVER)
+
+
+@contextmanager
+def allocator_on_a_bad_network(plane, seed):
+    """In this process, so that its client's watches can lag, and its writes and their replies be lost."""
+    install_without_pods(plane)
+    kubeconfig = plane.kubeconfig_for(NAMESPACE, CONTROLLER)
+    dice, stop = random.Random(seed), threading.Event()
+
+    async def run():
+        async with connect(kubeconfig) as sound, connect(kubeconfig) as client, asyncio.TaskGroup() as tasks:
+            patch, watch = client.patch, client.watch
+
+            async def lossy_patch(*args, **options):
+                await asyncio.sleep(dice.uniform(0, 0.2))
+                if dice.random() < 0.1:
+                    raise Unavailable("the request was lost")
+                reply = await patch(*args, **options)
+                if dice.random() < 0.3:
+                    raise Unavailable("the reply was lost")
+                return reply
+
+            async def slow_watch(*args, **options):
+                async for change in watch(*args, **options):
+                    await asyncio.sleep(dice.uniform(0, 0.02))
+                    yield change
+
+            client.patch, client.watch = lossy_patch, slow_watch
+            settings = Settings("best-fit", frozenset(["gpuslice.dev"]))
+            election = Election(sound, NAMESPACE, LEASE, "test")
+            leading = tasks.create_task(election.run(lambda term: Allocator(client, term, settings).run()))
+            await asyncio.to_thread(stop.wait)
+            leading.cancel()
+
+    thread = threading.Thread(target=lambda: asyncio.run(run()))
+    thread.start()
+    try:
+        yield
+    finally:
+        stop.set()
+        thread.join()
+
+
+def test_late_watches_and_lost_replies_overbook_nothing(plane, tenant, add_hollow_nodes):
+    add_hollow_nodes(count=2, gpus="4xL4")
+    gate = [{"name": "gpuslice.dev/allocation"}]
+    fullest = []
+
+    def settled():
+        fullest.append(max(tenant.slices_per_gpu().values(), default=0))
+        return len(tenant.nodes()) == 16
+
+    with allocator_on_a_bad_network(plane, seed=1):
+        tenant.apply(HALF, *(pod(f"p{i}", "half", schedulingGates=gate) for i in range(20)))
+        tenant.until(settled, "sixteen pods")
+        tenant.kubectl("delete", "pods", *list(tenant.nodes())[:4])
+        tenant.until(settled, "the other four")
+    assert max(fullest) == 2
+    assert list(tenant.slices_per_gpu().values()) == [2] * 8
+
+
+@pytest.mark.parametrize("flaw", ["expiring", "wrong name", "garbage"])
+async def test_a_poor_certificate_is_replaced_and_the_one_before_stays_trusted(plane, flaw):
+    install_without_pods(plane)
+    host, year = f"gpuslice-webhook.{NAMESPACE}.svc", timedelta(days=365)
+    old = {
+        "expiring": certificate.issue(host, timedelta(days=5)),
+        "wrong name": certificate.issue("elsewhere.example", year),
+        "garbage": {"tls.crt": b"not a certificate\n", "tls.key": b"nor a key"},
+    }[flaw]
+    async with connect(plane.kubeconfig_for(NAMESPACE, CONTROLLER)) as client:
+
+        async def after_refresh():
+            await certificate.Certificate(client, NAMESPACE, None).refresh()
+            secret = await client.get(certificate.SECRETS, "gpuslice-webhook", NAMESPACE)
+            (webhook,) = (await client.get(certificate.WEBHOOKS, "gpuslice")).webhooks
+            return secret.data["tls.crt"], webhook.client_config.ca_bundle
+
+        await client.patch(certificate.SECRETS, "gpuslice-webhook", {"data": old}, NAMESPACE)
+        new, bundle = await after_refresh()
+        assert new != old["tls.crt"]
+        assert bundle == new + old["tls.crt"]
+        assert await after_refresh() == (new, bundle), "a second replica serves the same one"

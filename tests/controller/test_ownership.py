@@ -1,0 +1,90 @@
+import pytest
+
+from gpuslice.api.core import Pod
+from gpuslice.api.decode import convert
+from gpuslice.api.names import GATE
+from gpuslice.api.resource import DeviceClass, ResourceClaim, ResourceClaimTemplate
+from gpuslice.controller.ownership import Owner, owner_of_claim
+from gpuslice.controller.webhook import Gatekeeper
+from tests.controller.manifests import (
+    NIC_DRIVER,
+    claim,
+    device_class,
+    nic_class,
+    pod,
+    request,
+    slice_config,
+    template,
+)
+
+OURS = 'device.driver == "gpuslice.dev"'
+
+
+def classes(*manifests):
+    return {each["metadata"]["name"]: convert(each, DeviceClass) for each in manifests}
+
+
+def owner(requests, known, drivers=("gpuslice.dev",)):
+    return owner_of_claim(convert(claim("c", *requests), ResourceClaim).spec, known.get, drivers)
+
+
+@pytest.mark.parametrize(
+    ("fields", "expected"),
+    [
+        ({"selector": OURS}, Owner.US),
+        ({"selector": "'gpuslice.dev' == device.driver"}, Owner.US),
+        ({"selector": 'device.attributes["gpuslice.dev"].index != 0'}, Owner.US),
+        ({"config": [slice_config()]}, Owner.US),
+        ({"labels": {"gpuslice.dev/managed": "true"}}, Owner.US),
+        ({"selector": OURS, "labels": {"gpuslice.dev/managed": "false"}}, Owner.SOMEONE_ELSE),
+        ({"selector": 'device.driver != "gpuslice.dev"'}, Owner.SOMEONE_ELSE),
+        ({"selector": 'device.driver == "not.gpuslice.dev"'}, Owner.SOMEONE_ELSE),
+        ({}, Owner.SOMEONE_ELSE),
+    ],
+)
+def test_a_class_is_ours_by_its_selector_label_or_config(fields, expected):
+    assert owner([request(device_class="c")], classes(device_class("c", **fields))) is expected
+
+
+def test_a_request_can_make_a_neutral_class_ours():
+    assert owner([request(device_class="any", selector=OURS)], classes(device_class("any"))) is Owner.US
+
+
+def test_a_claim_is_mixed_unless_the_other_driver_is_listed():
+    known = classes(device_class("gpuslice.dev", OURS), nic_class())
+    both = [request(), request("nic", "nic")]
+    either = [{"name": "one", "firstAvailable": [{"name": r["name"], **r["exactly"]} for r in both]}]
+    assert owner(both, known) is owner(either, known) is Owner.BOTH
+    assert owner(both, known, ["gpuslice.dev", NIC_DRIVER]) is Owner.US
+
+
+def test_nothing_is_assumed_of_a_class_that_does_not_exist():
+    assert owner([request("nic", "nic"), request()], classes(nic_class())) is Owner.UNKNOWN
+
+
+FIRST = [{"op": "add", "path": "/spec/schedulingGates", "value": [{"name": GATE}]}]
+APPENDED = [{"op": "add", "path": "/spec/schedulingGates/-", "value": {"name": GATE}}]
+
+
+@pytest.mark.parametrize(
+    ("manifest", "patch"),
+    [
+        (pod("ours", "gpu"), FIRST),
+        (pod("one-of-two-is-ours", "nic", "gpu"), FIRST),
+        (pod("template-not-seen-yet", "new"), FIRST),
+        (pod("named-claim", claims=["any"]), FIRST),
+        (pod("other-gate", "gpu", schedulingGates=[{"name": "kueue"}]), APPENDED),
+        (pod("called-again", "gpu", schedulingGates=[{"name": GATE}]), []),
+        (pod("node-name", "gpu", nodeName="n"), []),
+        (pod("theirs", "nic"), []),
+        (pod("plain"), []),
+    ],
+    ids=lambda value: value["metadata"]["name"] if isinstance(value, dict) else "",
+)
+def test_the_webhook_gates_what_may_be_ours(manifest, patch):
+    made = (template("gpu", request()), template("nic", request("nic", "nic")))
+    templates = {f"team/{each['metadata']['name']}": convert(each, ResourceClaimTemplate) for each in made}
+    gatekeeper = Gatekeeper(
+        classes(device_class("gpuslice.dev", OURS), nic_class()), templates, ["gpuslice.dev"]
+    )
+    assert gatekeeper.patch_for(convert(manifest, Pod), "team") == patch

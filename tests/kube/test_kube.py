@@ -1,0 +1,188 @@
+"""The client and what is built on it, against a real API server."""
+
+import asyncio
+import os
+import signal
+from contextlib import asynccontextmanager
+
+import pytest
+
+from gpuslice.api.errors import BadInput
+from gpuslice.api.meta import Object
+from gpuslice.kube import client as client_module
+from gpuslice.kube.client import connect
+from gpuslice.kube.errors import ApiError, Conflict, Expired, NotFound, Unavailable
+from gpuslice.kube.events import Recorder
+from gpuslice.kube.informer import Informer
+from gpuslice.kube.kinds import Kind
+from gpuslice.kube.lease import LEASES, Election
+
+pytestmark = [pytest.mark.cluster, pytest.mark.slow]
+
+MAPS = Kind("v1", "ConfigMap", "configmaps", Object)
+OURS = "test=yes"
+
+
+@pytest.fixture(scope="module")
+def plane(start_plane):
+    return start_plane(scheduler=False)
+
+
+@pytest.fixture
+async def client(plane):
+    async with connect(plane.kubeconfig) as client:
+        yield client
+
+
+@asynccontextmanager
+async def running(work):
+    async with asyncio.TaskGroup() as tasks:
+        task = tasks.create_task(work)
+        yield task
+        task.cancel()
+
+
+async def until(condition):
+    async with asyncio.timeout(90):
+        while not condition():
+            await asyncio.sleep(0.02)
+
+
+def config_map(name, **data):
+    return {"metadata": {"name": name, "labels": {"test": "yes"}}, "data": data}
+
+
+async def test_each_refusal_has_its_own_type(plane, client, namespace):
+    first = await client.create(MAPS, config_map("a"), namespace)
+    await client.patch(MAPS, "a", {"data": {"k": "v"}}, namespace)
+    with pytest.raises(Conflict):
+        await client.patch(
+            MAPS, "a", {"metadata": {"resourceVersion": first.metadata.resource_version}}, namespace
+        )
+    with pytest.raises(Conflict):
+        await client.delete(MAPS, "a", namespace, uid="another")
+    with pytest.raises(NotFound, match="absent"):
+        await client.get(MAPS, "absent", namespace)
+    with pytest.raises(ApiError):  # A name is never part of the path's structure.
+        await client.get(MAPS, "../configmaps/a", namespace)
+    async with connect(plane.kubeconfig_for(namespace, "default")) as nobody:
+        with pytest.raises(ApiError, match=f"system:serviceaccount:{namespace}:default") as refusal:
+            await nobody.list(MAPS)
+    assert refusal.value.status == 403
+
+
+async def test_a_list_follows_its_pages(client, namespace, monkeypatch):
+    monkeypatch.setattr(client_module, "_PAGE", 2)
+    for name in "abcde":
+        await client.create(MAPS, config_map(name), namespace)
+    listing = await client.list(MAPS, namespace, labels=OURS)
+    assert [item.metadata.name for item in listing.items] == list("abcde")
+
+
+async def test_an_informer_sees_large_objects_and_never_goes_back_in_time(client, namespace):
+    changes = []
+    informer = Informer(
+        client, MAPS, lambda *change: changes.append(change), namespace=namespace, labels=OURS
+    )
+    async with running(informer.run()):
+        await informer.synced.wait()
+        made = await client.create(MAPS, config_map("a", big="x" * 900_000), namespace)
+        changed = await client.patch(MAPS, "a", {"data": {"k": "v"}}, namespace)
+        informer.saw(changed)
+        informer.saw(made)
+        assert informer.objects == {changed.key: changed}
+        await client.delete(MAPS, "a", namespace)
+        await until(lambda: not informer.objects)
+        informer.saw(changed)
+    assert not informer.objects
+    assert changes[-1] == (changed, None)
+    assert [new for _, new in changes].count(changed) == 1
+
+
+async def test_what_changed_while_a_watch_expired_is_found_by_listing(client, namespace):
+    gone, replaced = [await client.create(MAPS, config_map(name), namespace) for name in ("gone", "replaced")]
+    changes, watch = [], client.watch
+
+    async def expiring(*args, **options):
+        client.watch = watch
+        for name in ("gone", "replaced"):
+            await client.delete(MAPS, name, namespace)
+        await client.create(MAPS, config_map("replaced"), namespace)
+        raise Expired("too old")
+        yield
+
+    client.watch = expiring
+    informer = Informer(
+        client, MAPS, lambda *change: changes.append(change), namespace=namespace, labels=OURS
+    )
+    async with running(informer.run()):
+        await until(lambda: len(changes) == 5)
+    assert changes[2:] == [(gone, None), (replaced, None), (None, informer.objects[replaced.key])]
+
+
+async def test_an_event_is_written_once_however_often_it_is_said(plane, client, namespace):
+    subject = await client.create(MAPS, config_map("subject"), namespace)
+    recorder = Recorder(client, "test")
+    for _ in range(50):
+        recorder.warn(MAPS, subject, "Again", "the same words")
+    recorder.warn(MAPS, subject, "Last", "x" * 5000)
+    async with running(recorder.run()):
+        await until(lambda: "Last" in plane.kubectl("get", "events", "-n", namespace))
+    assert [event["reason"] for event in plane.get("events", "-n", namespace)] == ["Again", "Last"]
+
+
+async def test_one_candidate_leads_at_a_time_and_hands_over_when_it_stops(client, namespace):
+    leading, terms = set(), []
+
+    async def lead(term):
+        assert not leading
+        leading.add(term)
+        terms.append(term)
+        try:
+            await asyncio.Future()
+        finally:
+            leading.remove(term)
+
+    def campaign(name):
+        return Election(client, namespace, "lease", name, seconds=6).run(lead)
+
+    async with running(campaign("first")) as first:
+        await until(lambda: terms)
+        async with running(campaign("second")):
+            first.cancel()
+            await until(lambda: len(terms) == 2)
+            assert (await client.get(LEASES, "lease", namespace)).spec.holder_identity == terms[1]
+
+            usurp = {"spec": {"holderIdentity": "usurper", "leaseDurationSeconds": 1}}
+            await client.patch(LEASES, "lease", usurp, namespace)
+            await until(lambda: len(terms) == 3)
+    assert [term.partition("_")[0] for term in terms] == ["first", "second", "second"]
+    assert terms[1] != terms[2]
+    assert not (await client.get(LEASES, "lease", namespace)).spec.holder_identity
+
+
+async def test_an_informer_outlasts_an_api_server_restart(plane, client, namespace):
+    informer = Informer(client, MAPS, namespace=namespace, labels=OURS)
+    async with running(informer.run()):
+        await informer.synced.wait()
+        os.kill(plane.processes.pid("kube-apiserver"), signal.SIGKILL)
+        with pytest.raises(Unavailable, match="no answer from the API server"):
+            await client.list(MAPS)
+        await until(plane.processes.revive)
+        async with asyncio.timeout(120):
+            while not informer.objects:
+                try:
+                    await client.create(MAPS, config_map("after"), namespace)
+                except ApiError:
+                    await asyncio.sleep(0.2)
+    assert list(informer.objects) == [f"{namespace}/after"]
+
+
+@pytest.mark.parametrize("content", [None, "", "{not yaml", "a: list"])
+async def test_a_bad_kubeconfig_is_named(tmp_path, content):
+    path = tmp_path / "config"
+    if content is not None:
+        path.write_text(content)
+    with pytest.raises(BadInput, match=f"cannot use {path}"):
+        async with connect(path):
+            pass
