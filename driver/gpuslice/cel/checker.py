@@ -143,7 +143,7 @@ class _Checker:
             found = _DEVICE_FIELDS[node.field]
         elif target == _DEVICE:
             mend = suggestion(node.field, _DEVICE_FIELDS) or (
-                f': its fields are {", ".join(_DEVICE_FIELDS)}, as in device.attributes["DRIVER"].{node.field}'
+                f': it has {", ".join(_DEVICE_FIELDS)}; try device.attributes["DRIVER"].{node.field}'
             )
             raise Rejected(f"device has no field {node.field}{mend}", node.at)
         elif target.is_dynamic or target.is_variable:
@@ -178,7 +178,7 @@ class _Checker:
             if entry.key:
                 key = self._join(key, self.visit(entry.key, scope))
             found = self.visit(entry.value, scope)
-            if entry.optional and found.name != "optional_type" and not found.is_dynamic:
+            if entry.optional and found.name != "optional_type":
                 raise Rejected(
                     f"an entry marked ? gives {found}, not an optional: drop the ?", entry.value.at
                 )

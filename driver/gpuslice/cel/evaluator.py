@@ -13,13 +13,14 @@ from gpuslice.cel.checker import Checked
 from gpuslice.cel.device import NAMED, DeviceView, Path
 from gpuslice.cel.errors import Failure, Rejected
 from gpuslice.cel.folds import FOLDS, decide, not_bool, optional_contents
+from gpuslice.cel.library.amounts import Semver
 from gpuslice.cel.library.conversions import CONVERSIONS, TYPE_NAMES, type_named
 from gpuslice.cel.library.formatting import check_clauses
 from gpuslice.cel.library.operators import look_up, try_look_up
 from gpuslice.cel.library.overloads import Overload, misuse
 from gpuslice.cel.library.patterns import PATTERN_FUNCTIONS, compile_pattern, pattern_cost
 from gpuslice.cel.tree import Node
-from gpuslice.cel.typesystem import Type
+from gpuslice.cel.typesystem import DYN, Type
 from gpuslice.cel.values import NONE, Optional, Value, entries, kind_of, to_key
 
 # Gathering a domain, or the whole device, visits up to 32 attributes and capacities.
@@ -49,6 +50,8 @@ class Program:
     """To be paid before each run."""
     reads: tuple[Path, ...]
     """Two devices of one driver that agree in these get the same result."""
+    compares: tuple[tuple[Path, Value], ...]
+    """The parts of the device that `==`, `!=` or `in` set against a literal, with that literal."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,11 +66,17 @@ def build(checked: Checked, budget: Budget) -> Program:
     """Raises `Rejected` for a literal that can never work, such as a bad pattern."""
     compiler = _Compiler(checked, budget)
     run = compiler.visit(checked.root, {"device": ()})
-    return Program(run, compiler.steps, tuple(compiler.reads))
+    return Program(run, compiler.steps, tuple(compiler.reads), tuple(compiler.compares))
 
 
 def _text(node: Node) -> str | None:
     return node.value if isinstance(node, tree.Literal) and type(node.value) is str else None
+
+
+def _is_constant(node: Node) -> bool:
+    while isinstance(node, tree.Call) and node.name in CONVERSIONS:
+        (node,) = node.arguments
+    return isinstance(node, tree.Literal)
 
 
 def _path(node: Node, scope: _Scope, longest: int = 3) -> Path | None:
@@ -86,6 +95,17 @@ def _path(node: Node, scope: _Scope, longest: int = 3) -> Path | None:
 def _entry_path(domain: Node, name: str | None, scope: _Scope) -> Path | None:
     base = _path(domain, scope)
     return (*base, name) if base and len(base) == 2 and name is not None else None
+
+
+def _comparisons(node: tree.Call, scope: _Scope) -> Iterator[tuple[Path, Value]]:
+    if node.name in ("==", "!=", "in"):
+        left, right = node.arguments
+        for other in (
+            tree.children(right) if node.name == "in" and isinstance(right, tree.Collection) else (right,)
+        ):
+            for part, literal in ((left, other), (other, left)):
+                if (path := _path(part, scope)) and isinstance(literal, tree.Literal):
+                    yield path, literal.value
 
 
 def _apply(overload: Overload, values: list[Value], budget: Budget) -> Value:
@@ -116,6 +136,7 @@ class _Compiler:
         self._checked, self._budget = checked, budget
         self.steps = 0
         self.reads: dict[Path, None] = {}
+        self.compares: list[tuple[Path, Value]] = []
 
     def visit(self, node: Node, scope: _Scope) -> Run:
         if isinstance(node, tree.Literal):
@@ -141,6 +162,7 @@ class _Compiler:
             case tree.Call(name=".or" | ".orValue"):
                 return self._fallback(node, scope)
             case tree.Call():
+                self.compares += _comparisons(node, scope)
                 return self._membership(node, scope) or self._call(node, scope)
             case tree.Logic():
                 decisive, operands = node.decisive, [self.visit(each, scope) for each in node.operands]
@@ -166,26 +188,38 @@ class _Compiler:
         return lambda frame: find(container(frame), wanted(frame))
 
     def _membership(self, node: tree.Call, scope: _Scope) -> Run | None:
-        """Quick forms of `in`: a name in a domain, and a value in a list of strings."""
+        """Quick forms of `in`: a name in a domain, and a value in a list of literals."""
         if node.name != "in":
             return None
         item, whole = node.arguments
         if path := _entry_path(whole, _text(item), scope):
             self.reads[path] = None
             return lambda frame: frame.device.has(path)
-        if isinstance(whole, tree.Collection) and not whole.is_map and whole.entries:
-            texts = {_text(entry.value) for entry in whole.entries}
-            if None not in texts:
-                value = self.visit(item, scope)
-                return lambda frame: type(found := value(frame)) is str and found in texts
-        return None
+        if not isinstance(whole, tree.Collection) or whole.is_map:
+            return None
+        literals = [entry.value.value for entry in whole.entries if isinstance(entry.value, tree.Literal)]
+        if len(literals) < len(whole.entries) or not all(
+            isinstance(each, str | int | float) for each in literals
+        ):
+            return None
+        keys, value = frozenset(map(to_key, literals)), self.visit(item, scope)
+        if not keys:
+            return _Constant(False)
+
+        def is_among(frame: Frame) -> bool:
+            found = value(frame)
+            if isinstance(found, Semver | bytes):  # Kubernetes cannot hash these, and fails.
+                raise Failure(misuse("==", (kind_of(found), kind_of(literals[0]))))
+            return isinstance(found, str | int | float) and to_key(found) in keys
+
+        return is_among
 
     def _call(self, node: tree.Call, scope: _Scope) -> Run:
         arguments = [self.visit(each, scope) for each in node.arguments]
         choose = _dispatcher(node.name, self._checked.overloads[node])
         try:
             self._check_literal_arguments(node)
-            if all(isinstance(each, tree.Literal) for each in node.arguments):
+            if all(map(_is_constant, node.arguments)):
                 values = [each.value for each in arguments if isinstance(each, _Constant)]
                 try:
                     return _Constant(_apply(choose(values), values, self._budget))
@@ -210,7 +244,7 @@ class _Compiler:
                 template
             ):
                 types = [self._checked.types[entry.value] for entry in given.entries]
-                kinds = [None if each.is_dynamic else each.name for each in types]
+                kinds = [None if each == DYN else each.name for each in types]
                 check_clauses(_text(template) or "", kinds, exact=True)
 
     def _fallback(self, node: tree.Call, scope: _Scope) -> Run:
@@ -218,9 +252,12 @@ class _Compiler:
         unwrap = node.name == ".orValue"
 
         def fall_back(frame: Frame) -> Value:
-            for value in optional_contents(optional := first(frame)):
-                return value if unwrap else optional
-            return second(frame)
+            found = first(frame)
+            if type(found) is not Optional:
+                return found
+            if not found.contents:
+                return second(frame)
+            return found.contents[0] if unwrap else found
 
         return fall_back
 

@@ -25,7 +25,7 @@ def optional_contents(value: Value) -> tuple[Value, ...]:
 
 
 def decide(decisive: bool, operands: Iterable[Callable[[B], Value]], frame: B) -> bool:
-    """`||` if `decisive` is True, `&&` if False. An operand that decides outweighs an error on either side."""
+    """`||` if `decisive` is True, `&&` if False. An operand that decides outweighs any error."""
     failure = None
     for operand in operands:
         try:
@@ -34,8 +34,8 @@ def decide(decisive: bool, operands: Iterable[Callable[[B], Value]], frame: B) -
             frame.spend(_ABSORBING_COST)
             failure = failure or error
             continue
-        if value is decisive:
-            return decisive
+        if type(value) is bool and value == decisive:
+            return value
         if type(value) is not bool:
             failure = failure or not_bool(value)
     if failure is not None:

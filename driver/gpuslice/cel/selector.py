@@ -12,6 +12,7 @@ from gpuslice.cel.errors import Failure, Rejected, TooCostly
 from gpuslice.cel.evaluator import Frame, Program, build
 from gpuslice.cel.folds import not_bool
 from gpuslice.cel.syntax import parse
+from gpuslice.cel.values import Value
 
 __all__ = ["DeviceView", "Selector", "SelectorError", "compile_selector", "view"]
 
@@ -50,6 +51,11 @@ class Selector:
     def reads(self) -> tuple[Path, ...]:
         """The parts of a device on which the verdict depends."""
         return self._program.reads
+
+    @property
+    def compares(self) -> tuple[tuple[Path, Value], ...]:
+        """The parts of a device that it tests for equality with a literal, each with that literal."""
+        return self._program.compares
 
     def matches(self, device: DeviceView) -> bool:
         """Raises `SelectorError` where Kubernetes would abort the allocation."""
@@ -92,26 +98,28 @@ def compile_selector(expression: str) -> Selector:
     by its own. `gpuslice.cel.admission` says whether a given version would accept an expression.
     """
     compiled = _compile(expression)
-    if isinstance(compiled, str):
-        raise SelectorError(f"selector `{excerpt(expression)}` does not compile: {compiled}")
+    if isinstance(compiled, Rejected):
+        raise does_not_compile(expression, compiled)
     return compiled
 
 
 @lru_cache(maxsize=_KEPT_SELECTORS)
-def _compile(expression: str) -> Selector | str:
+def _compile(expression: str) -> Selector | Rejected:
     budget = Budget(_COMPILING_STEPS)
     try:
         return Selector(expression, build(check(parse(expression), budget), budget))
     except Rejected as rejected:
-        line, column = (
-            expression.count("\n", 0, rejected.at) + 1,
-            rejected.at - expression.rfind("\n", 0, rejected.at),
-        )
-        return f"{rejected} (line {line}, column {column})" if line > 1 else f"{rejected} (column {column})"
+        return Rejected(str(rejected), rejected.at)  # A copy, which holds no frames.
     except RecursionError:
-        return _TOO_DEEP
+        return Rejected(_TOO_DEEP, 0)
     except TooCostly:
-        return "its types or patterns are too large: simplify it"
+        return Rejected("its types or patterns are too large: simplify it", 0)
+
+
+def does_not_compile(expression: str, rejected: Rejected) -> SelectorError:
+    *lines, last = expression[: rejected.at].split("\n")
+    place = f"{f'line {len(lines) + 1}, ' if lines else ''}column {len(last) + 1}"
+    return SelectorError(f"selector `{excerpt(expression)}` is invalid at {place}: {rejected}")
 
 
 def excerpt(expression: str) -> str:

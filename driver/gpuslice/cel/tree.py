@@ -47,7 +47,7 @@ class Has(Node):
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Call(Node):
-    """A function or an operator. A method's name starts with a dot, and its receiver is the first argument."""
+    """A function or an operator. A method's name starts with a dot, and its receiver comes first."""
 
     name: str
     arguments: tuple[Node, ...]

@@ -109,7 +109,7 @@ class Unifier:
             one, other = other, one
         if other.is_variable:
             before = self._bound.get(other.name)
-            if one == other or one == before:
+            if one in (other, before):
                 return True
             if before is not None and not self._unify(one, before, undo):
                 return False

@@ -1,7 +1,7 @@
 """CEL's values, and its rules for comparing them.
 
-bool, int, double, string, bytes and null are Python's own. A list is a tuple and a map is a dict. Python takes
-True for 1 and CEL does not, so types are told apart by `type()`, and bool keys are stored as `BoolKey`.
+bool, int, double, string, bytes and null are Python's own. A list is a tuple and a map is a dict. Python
+takes True for 1 and CEL does not, so types are told apart by `type()`, and bool keys are stored as `BoolKey`.
 """
 
 import math

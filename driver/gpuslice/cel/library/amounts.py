@@ -24,11 +24,15 @@ class Quantity(Opaque, frozen=True):
         return self.amount == other.amount
 
 
+# Kubernetes reads a sign, a point or a suffix on its own as zero.
+_NO_DIGITS = re.compile(r"(?=.)[+-]?\.?([KMGT]i|[numkMGTPE]|[eE][+-]?[0-9]+)?")
 _PARTS = re.compile(r"[+-]?0*([0-9]*)(?:\.([0-9]*))?(.*)")
 
 
 @function("quantity", "string -> quantity", cost=lambda _: 20)
 def _read_quantity(text: str) -> Quantity:
+    if bare := _NO_DIGITS.fullmatch(text):
+        text = f"0{bare[1] or ''}"
     try:
         amount = parse_quantity(text)
     except BadInput as error:

@@ -21,7 +21,7 @@ TYPE_NAMES = {
     "net.CIDR": "cidr",
 }
 # Kubernetes runs these at once on a literal, so that a bad one is refused with the expression.
-CONVERSIONS = frozenset({"bool", "int", "uint", "double", "string", "bytes", "duration", "timestamp"})
+CONVERSIONS = frozenset({"bool", "int", "uint", "double", "string", "bytes", "duration", "timestamp", "dyn"})
 
 _DOUBLE = re.compile(
     r"[+-]?(?:(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:e[+-]?[0-9]+)?|(inf(?:inity)?))|(nan)", re.I

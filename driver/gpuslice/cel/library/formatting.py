@@ -74,7 +74,8 @@ def _decimal(verb: str, precision: int, value: float | str) -> str:
     if verb == "f":
         return f"{number:,.{precision}f}"
     mantissa, _, exponent = f"{number:e}".partition("e")
-    return f"{mantissa}\u202f\u00d7\u202f10{exponent.lstrip('+').translate(_SUPERSCRIPT)}"
+    # Kubernetes takes this clause's precision as a width.
+    return f"{mantissa}\u00d710{exponent.lstrip('+').translate(_SUPERSCRIPT)}".rjust(precision)
 
 
 def _text(value: Value) -> str:

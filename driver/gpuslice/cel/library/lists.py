@@ -29,11 +29,28 @@ def _sum(zero: Value, items: Items) -> Value:
     return total
 
 
+def _orderable(items: Items) -> Items:
+    if odd := set(map(kind_of, items)).difference(ORDERED.split()):
+        raise Failure(f"values of type {min(odd)} have no order here: compare them with compareTo")
+    return items
+
+
+def _compare_or_tie(left: Value, right: Value) -> int:
+    """Kubernetes' list functions take a string and a number, say, as equal."""
+    try:
+        return compare(left, right)
+    except Failure:
+        return 0
+
+
 def _extreme(choose: Callable[..., Value], items: Items) -> Value:
     if not items:
         raise Failure(f"{choose.__name__} of an empty list: test its size() first")
-    compare(items[0], items[0])
-    return choose(items, key=cmp_to_key(compare))
+    return choose(_orderable(items), key=cmp_to_key(_compare_or_tie))
+
+
+def _is_sorted(items: Items) -> bool:
+    return all(_compare_or_tie(*two) <= 0 for two in pairwise(_orderable(items)))
 
 
 def _position(items: Items, item: Value, positions: Iterable[int]) -> int:
@@ -65,11 +82,7 @@ for _zero in (0, Uint(0), 0.0, Duration(0)):
     declare(".sum", for_each(kind_of(_zero), "list(#) -> #"), partial(_sum, _zero))
 declare(".min", for_each(ORDERED, "list(#) -> #"), partial(_extreme, min))
 declare(".max", for_each(ORDERED, "list(#) -> #"), partial(_extreme, max))
-declare(
-    ".isSorted",
-    for_each(ORDERED, "list(#) -> bool"),
-    lambda items: all(compare(*two) <= 0 for two in pairwise(items)),
-)
+declare(".isSorted", for_each(ORDERED, "list(#) -> bool"), _is_sorted)
 declare(".indexOf", "list(A), A -> int", lambda items, item: _position(items, item, range(len(items))))
 declare(
     ".lastIndexOf", "list(A), A -> int", lambda items, item: _position(items, item, range(len(items))[::-1])

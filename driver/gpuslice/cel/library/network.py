@@ -116,10 +116,14 @@ def read_url(text: str) -> Url:
     form = None if re.search(r"[\x00-\x1f\x7f]", text) else _URL.fullmatch(text)
     url = Url(**form.groupdict("")) if form else None
     host = _HOST.fullmatch(url.host) if url else None
-    if not url or not host or _MALFORMED.search(url.host + url.path) or re.match(r"[^\[].*:", host[1]):
+    if not url or not host or _MALFORMED.search(url.host + url.path) or _bad_port(host):
         raise Failure(f'{shown(text)} is not a URL: write it as in "https://example.com/path", or "/path"')
     path = url.path if url.path.startswith("/") else ""
     return Url(url.scheme.lower(), url.user, url.host, path, url.query, url.fragment)
+
+
+def _bad_port(host: re.Match[str]) -> bool:
+    return host[2] is None and ":" in host[1].rpartition("]")[2]
 
 
 def _host_and_port(url: Url) -> tuple[str, str]:

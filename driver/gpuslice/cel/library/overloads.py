@@ -95,7 +95,7 @@ def misuse(name: str, given: tuple[str, ...]) -> str:
             mend = f"a.compareTo({example}) {name} 0"
             return f"{name} does not compare {given[0]} with {given[1]}: write {mend}"
         if kind in given and name in (".compareTo", ".isGreaterThan", ".isLessThan"):
-            return f"{bare} does not take {' and '.join(given)}: give it two of a kind, as in a.{bare}({example})"
+            return f"{bare} does not compare {given[0]} with {given[-1]}: write a.{bare}({example})"
     if name == "?:":
         return f"the branches of ?: give {given[0]} and {given[1]}: make them one type"
     if not bare[0].isalpha() or name == "in":

@@ -23,6 +23,8 @@ _FAILURE_COST = 100_000
 
 @lru_cache(maxsize=64)
 def _attempt(pattern: str) -> Any:
+    if "\\C" in pattern.replace("\\\\", ""):
+        return "\\C is not an escape in Go"
     try:
         return re2.compile(pattern.encode(errors="replace"), _OPTIONS)
     except re2.error as error:

@@ -1,0 +1,118 @@
+"""`gpuslice check`."""
+
+import json
+import re
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from gpuslice.api.errors import BadInput
+
+if TYPE_CHECKING:
+    from gpuslice.check.judge import Verdict
+
+app = typer.Typer()
+
+_SUFFIXES = (".yaml", ".yml", ".json")
+_COLOURS = {"fits": "green", "no-fit": "yellow", "error": "red"}
+
+
+@app.command("check")
+def check(
+    files: Annotated[
+        list[Path], typer.Argument(metavar="FILE...", help="YAML or JSON, a folder of those, or - for stdin.")
+    ],
+    as_json: Annotated[bool, typer.Option("--json", help="Print the claims' verdicts as JSON.")] = False,
+    every_device: Annotated[
+        bool, typer.Option("--all-devices", help="Name every device, not just a few.")
+    ] = False,
+    kubernetes_version: Annotated[
+        str | None, typer.Option(help="Whose rules to judge by. Default: the cluster's, or 1.34 with none.")
+    ] = None,
+    kubeconfig: Annotated[Path | None, typer.Option(help="Used if the files hold no ResourceSlice.")] = None,
+    context: Annotated[str | None, typer.Option(help="Of the kubeconfig.")] = None,
+) -> None:
+    """Try classes and claims before applying them: which devices match, and why the rest do not.
+
+    Each claim or template is judged alone, against the classes, slices and allocated claims in the files,
+    or the live cluster's if the files hold no slice. Exits with 1 unless all of them fit.
+    """
+    from gpuslice.check.documents import read_documents
+    from gpuslice.check.inventory import Inventory, is_judged
+    from gpuslice.check.judge import judge
+    from gpuslice.check.manifests import read_manifests
+
+    minor = _minor(kubernetes_version) if kubernetes_version else None
+    manifests = read_manifests(each for name, raw in _read(files) for each in read_documents(raw, name))
+    if not any(each.kind not in ("Node", "Namespace") for each in manifests):
+        raise BadInput("the files hold no ResourceClaim, ResourceClaimTemplate or DeviceClass: give some")
+    inventory = Inventory()
+    if not any(map(is_judged, manifests)):
+        _note("there is nothing to judge: the files hold no class, template or unallocated claim")
+    elif not any(each.kind == "ResourceSlice" for each in manifests):
+        import asyncio
+
+        from gpuslice.check.live import read_cluster
+
+        inventory, notes = asyncio.run(read_cluster(kubeconfig, context))
+        for note in notes:
+            _note(note)
+    inventory.minor = minor or inventory.minor
+    verdicts = judge(inventory, manifests)
+    _print(verdicts, as_json, every_device)
+    # A class for hardware that is not there yet is no fault.
+    if any(each.outcome == "error" or (each.outcome == "no-fit" and _is_claim(each)) for each in verdicts):
+        raise typer.Exit(1)
+
+
+def _minor(version: str) -> int:
+    form = re.fullmatch(r"v?1\.([0-9]{2})(\.[0-9]+)?", version)
+    if form is None or int(form[1]) < 34:
+        raise BadInput(f"--kubernetes-version is {version!r}: write 1.34 or a later one")
+    return int(form[1])
+
+
+def _read(paths: list[Path]) -> Iterator[tuple[str, bytes]]:
+    from gpuslice.check.documents import MAX_BYTES
+
+    for path in paths:
+        try:
+            if str(path) == "-":
+                yield "stdin", sys.stdin.buffer.read(MAX_BYTES + 1)
+            elif path.is_dir():
+                yield from _read(
+                    sorted(each for each in path.iterdir() if each.suffix in _SUFFIXES and each.is_file())
+                )
+            else:
+                with path.open("rb") as file:
+                    yield str(path), file.read(MAX_BYTES + 1)
+        except OSError as error:
+            raise BadInput(f"cannot read {path}: {error.strerror}") from None
+
+
+def _is_claim(verdict: "Verdict") -> bool:
+    return verdict.subject.kind != "DeviceClass"
+
+
+def _print(verdicts: list["Verdict"], as_json: bool, every_device: bool) -> None:
+    from gpuslice.check import report
+
+    if as_json:
+        typer.echo(json.dumps([report.as_json(each) for each in verdicts if _is_claim(each)], indent=2))
+        for verdict in verdicts:
+            class_error = [verdict.message] if verdict.outcome == "error" and not _is_claim(verdict) else []
+            for line in (*class_error, *(f"warning: {each}" for each in verdict.warnings)):
+                _note(report.printable(f"{verdict.subject}: {line}"))
+        return
+    for verdict in verdicts:
+        outcome = typer.style(f"{verdict.outcome:7}", fg=_COLOURS[verdict.outcome], bold=True)
+        typer.echo(f"{outcome} {report.printable(f'{verdict.subject} ({verdict.subject.origin})')}")
+        for line in report.as_lines(verdict, every_device=every_device):
+            typer.echo(f"        {line}")
+
+
+def _note(text: str) -> None:
+    typer.echo(f"gpuslice: {text}", err=True)
