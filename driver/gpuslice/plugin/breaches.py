@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
@@ -58,13 +58,19 @@ class Reporter:
         while True:
             with suppress(control.AgentUnavailable, control.AgentRefused):  # Upkeep logs these.
                 # Until the books are complete, a rightful user may look like a stranger.
-                for finding in (await control.status(agent)).findings if self._store.complete else ():
-                    await self.report(finding)
+                if self._store.complete:
+                    status = await control.status(agent)
+                    for finding in (*status.findings, *self._strangers(status)):
+                        await self.report(finding)
             await asyncio.sleep(interval)
 
     async def report(self, finding: Finding) -> None:
         by_uid = {pod.metadata.uid: pod for pod in self._pods.objects.values()}
-        for uid in {self._pod_uid(pid, by_uid) for pid in finding.pids} or {""}:
+        # The outermost of our pods is the one that kubelet made: a container may name cgroups below it.
+        culprits = {
+            next((uid for uid in self._pod_uids(pid) or () if uid in by_uid), "") for pid in finding.pids
+        }
+        for uid in culprits or {""}:
             pod = by_uid.get(uid)
             if pod and finding.breach is Breach.UNCLAIMED and self._has_claim(pod, finding.gpu):
                 continue
@@ -73,17 +79,35 @@ class Reporter:
             if pod and finding.breach in self._evict and _is_worth_evicting(pod):
                 await self._evict_pod(pod, finding)
 
-    def _pod_uid(self, pid: int, known: Collection[str]) -> str:
+    def _strangers(self, status: control.Status) -> Iterator[Finding]:
+        """Knowing no pods, the agent takes every process on a whole GPU for its holder's."""
+        known = {pod.metadata.uid for pod in self._pods.objects.values()}
+        for use in status.slices:
+            for pid in () if use.slice.shim else use.pids:
+                uids = self._pod_uids(pid)
+                # A pod that we do not know may be the holder, force-deleted. `report` lets a known one off.
+                if uids is not None and (not uids or known.intersection(uids)):
+                    gpu = use.slice.gpu
+                    message = f"process {pid} uses {gpu}, all of which another pod has claimed: stop it"
+                    yield Finding(
+                        breach=Breach.UNCLAIMED,
+                        gpu=gpu,
+                        slice_id=None,
+                        pids=(pid,),
+                        memory=0,
+                        message=message,
+                    )
+
+    def _pod_uids(self, pid: int) -> list[str] | None:
+        """The pods that a process's cgroup names, outermost first; None if the process has ended."""
         try:
             cgroups = (self._proc / str(pid) / "cgroup").read_text(errors="replace")
         except OSError:
-            return ""
-        # The outermost is the one that kubelet made. A container may name those below it as it likes.
-        uids = (found.replace("_", "-") for found in _POD_UID.findall(cgroups))
-        return next((uid for uid in uids if uid in known), "")
+            return None
+        return [found.replace("_", "-") for found in _POD_UID.findall(cgroups)]
 
     def _has_claim(self, pod: Pod, gpu: str) -> bool:
-        """With admin access, say, of which the agent is not told."""
+        """As the holder of a whole GPU, or by admin access, of which the agent is not told."""
         names = holdings.claim_names(pod)
         return any(
             holding.uuid == gpu

@@ -153,7 +153,8 @@ class Preparer:
             id=holding.id,
             gpu=holding.uuid,
             memory=holding.memory,
-            compute=holding.compute,
+            # A whole GPU counts as all the compute, but cannot be guaranteed more than its limit.
+            compute=min(holding.compute, holding.limit or holding.compute),
             limit=holding.limit,
             shim=holding.kind == "slice",
         )

@@ -1,0 +1,52 @@
+"""Runs the plugin with the `Settings` given as JSON, and lets a test choose the step at which it dies.
+
+While the file `fuse` in its directory holds N, it dies right after the Nth write, to disk or to the agent,
+of the next call from kubelet.
+"""
+
+import os
+import sys
+from contextvars import ContextVar
+from pathlib import Path
+
+import msgspec
+
+from gpuslice.agent import control
+from gpuslice.cli.daemon import run_daemon
+from gpuslice.plugin import run
+from gpuslice.plugin.preparer import Preparer
+from gpuslice.plugin.store import Store
+
+steps_left = ContextVar("steps_left", default=0)
+
+
+def lighting(call, fuse):
+    async def wrapper(*arguments):
+        if fuse.exists():
+            steps_left.set(int(fuse.read_text()))
+            fuse.unlink()
+        return await call(*arguments)
+
+    return wrapper
+
+
+def burning(call):
+    async def wrapper(*arguments):
+        result = await call(*arguments)
+        if steps_left.get() == 1:
+            os._exit(9)
+        steps_left.set(steps_left.get() - 1)
+        return result
+
+    return wrapper
+
+
+if __name__ == "__main__":
+    settings = msgspec.json.decode(sys.argv[1], type=run.Settings, dec_hook=lambda _, text: Path(text))
+    for name in ("prepare", "unprepare"):
+        setattr(Preparer, name, lighting(getattr(Preparer, name), settings.directory / "fuse"))
+    for name in ("save", "write_spec", "remove_spec"):
+        setattr(Store, name, burning(getattr(Store, name)))
+    for name in ("add_slice", "remove_slice"):
+        setattr(control, name, burning(getattr(control, name)))
+    run_daemon(run.run(settings))

@@ -1,0 +1,273 @@
+"""A node without containers: the real plugin and agent on mock GPUs, and the test in kubelet's place."""
+
+import asyncio
+import json
+import subprocess
+import sys
+import uuid
+from contextlib import AsyncExitStack, contextmanager
+from pathlib import Path
+
+import grpc
+import msgspec
+
+from gpuslice.agent import control
+from gpuslice.gpu import mock, mock_spec
+from gpuslice.kube import kinds
+from gpuslice.kube.client import connect
+from gpuslice.plugin import cdi, checkpoint
+from gpuslice.plugin.proto import dra_pb2, dra_pb2_grpc
+from gpuslice.plugin.run import Settings
+from gpuslice.sandbox.processes import Processes
+
+GPUS = "2xA100,L4,A100:3g.40gb+1g.10gb"
+# Holds a context, without the shim, until its input ends.
+_BARE_PROCESS = """
+import ctypes, sys
+cuda, context = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p()
+assert cuda.cuInit(0) == 0 and cuda.cuDevicePrimaryCtxRetain(ctypes.byref(context), 0) == 0
+print("ready", flush=True)
+sys.stdin.read()
+"""
+
+
+class Api:
+    """The product's client as an admin, without `await`. It is many times quicker than kubectl."""
+
+    def __init__(self, runner, client):
+        self.run, self.client = runner.run, client
+
+    def __getattr__(self, verb):
+        return lambda *arguments, **options: self.run(getattr(self.client, verb)(*arguments, **options))
+
+    def events(self, subject, reason):
+        query = {"fieldSelector": f"involvedObject.name={subject},reason={reason}"}
+        return [
+            event["message"]
+            for event in json.loads(self.request("GET", "/api/v1/events", query=query))["items"]
+        ]
+
+
+@contextmanager
+def admin_api(plane):
+    with asyncio.Runner() as runner:
+        stack = AsyncExitStack()
+        try:
+            yield Api(runner, runner.run(stack.enter_async_context(connect(plane.kubeconfig))))
+        finally:
+            runner.run(stack.aclose())
+
+
+def share(device, memory=None, compute=1, request="gpu", **fields):
+    """An allocation result. Without `memory`, it holds the device exclusively."""
+    result = {"request": request, "driver": "gpuslice.dev", "device": device}
+    if memory is not None:
+        result |= {
+            "shareID": str(uuid.uuid4()),
+            "consumedCapacity": {"memory": memory, "compute": str(compute)},
+        }
+    return result | fields
+
+
+def limit(percent, source="FromClaim"):
+    parameters = {"apiVersion": "gpuslice.dev/v1alpha1", "kind": "SliceConfig", "computeLimit": percent}
+    return {"source": source, "opaque": {"driver": "gpuslice.dev", "parameters": parameters}}
+
+
+class Machine:
+    def __init__(self, api: Api, processes: Processes, directory: Path, kubeconfig: Path, namespace: str):
+        self.api, self.processes, self.namespace = api, processes, namespace
+        self.name = f"node-{uuid.uuid4().hex[:8]}"
+        self.gpus = mock_spec.parse(GPUS, self.name)
+        self.settings = Settings(
+            node_name=self.name,
+            kubelet_directory=directory / "kubelet",
+            cdi_directory=directory / "cdi",
+            mock_state=directory / "mock",
+            kubeconfig=kubeconfig,
+            proc=directory / "proc",
+            patience=0.2,
+            interval=0.1,
+            sweep_interval=3600,
+        )
+        self.claims = []
+        self.boot()
+        api.create(kinds.NODES, {"metadata": {"name": self.name}})
+
+    def boot(self):
+        self.boot_id = str(uuid.uuid4())
+        path = self.settings.proc / "sys/kernel/random/boot_id"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(f"{self.boot_id}\n")
+
+    def start_agent(self):
+        flags = [f"--state-dir={self.settings.agent_directory}", f"--mock={GPUS}", f"--mock-seed={self.name}"]
+        command = [
+            sys.executable,
+            "-m",
+            "gpuslice",
+            "agent",
+            *flags,
+            f"--mock-state={self.settings.mock_state}",
+        ]
+        self.processes.start("agent", command)
+        self.wait_for(self._agent_answers, "the agent")
+
+    def start_plugin(self, **changes):
+        """Stopping it is a SIGKILL."""
+        settings = msgspec.json.encode(
+            msgspec.structs.replace(self.settings, **changes), enc_hook=str
+        ).decode()
+        log = self.processes.log("plugin")
+        start = log.stat().st_size if log.exists() else 0
+        launcher = Path(__file__).with_name("launch.py")
+        self.processes.start("plugin", [sys.executable, launcher, settings])
+        self.wait_for(lambda: b"devices: " in log.read_bytes()[start:], "the plugin to look for GPUs")
+
+    def restart_plugin(self, **changes):
+        self.processes.stop("plugin")
+        self.start_plugin(**changes)
+
+    def wait_for(self, condition, what):
+        return self.processes.wait_for(condition, what, timeout=60)
+
+    def wait_until_ready(self):
+        self.wait_for(
+            lambda: self.settings.checkpoint.exists() and self.slices(), "the plugin's books and slice"
+        )
+
+    # The cluster's part.
+
+    def claim(self, *results, config=(), name=None):
+        """Creates a claim, and allocates it as told, whatever there is room for."""
+        requests = {}
+        for result in results:
+            request, _, alternative = result["request"].partition("/")
+            wanted = {"deviceClassName": "gpuslice.dev"}
+            if alternative:
+                requests[request] = {"firstAvailable": [wanted | {"name": alternative}]}
+            else:
+                requests[request] = {"exactly": wanted | {"adminAccess": result.get("adminAccess")}}
+        spec = {"devices": {"requests": [{"name": name} | request for name, request in requests.items()]}}
+        body = {"metadata": {"name": name or f"claim-{uuid.uuid4().hex[:8]}"}, "spec": spec}
+        claim = self.api.create(kinds.CLAIMS, body, self.namespace)
+        self.claims.append(claim)
+        return self.allocate(claim, *results, config=config)
+
+    def allocate(self, claim, *results, config=()):
+        devices = {"results": [{"pool": self.name} | result for result in results], "config": config}
+        status = {"status": {"allocation": {"devices": devices} if results else None}}
+        return self.api.patch(kinds.CLAIMS, claim.metadata.name, status, self.namespace, subresource="status")
+
+    def delete(self, claim):
+        self.api.delete(kinds.CLAIMS, claim.metadata.name, self.namespace)
+
+    def pod(self, *claims, phase="Running", **metadata):
+        spec = {
+            "nodeName": self.name,
+            "containers": [{"name": "main", "image": "none"}],
+            "resourceClaims": [
+                {"name": c.metadata.name, "resourceClaimName": c.metadata.name} for c in claims
+            ],
+        }
+        name = f"pod-{uuid.uuid4().hex[:8]}"
+        self.api.create(kinds.PODS, {"metadata": {"name": name, **metadata}, "spec": spec}, self.namespace)
+        status = {"status": {"phase": phase}}
+        return self.api.patch(kinds.PODS, name, status, self.namespace, subresource="status")
+
+    def slices(self):
+        return self.api.list(kinds.SLICES, fields=f"spec.nodeName={self.name}").items
+
+    # Kubelet's part.
+
+    @contextmanager
+    def dial(self, socket):
+        with grpc.insecure_channel(f"unix:{socket}", [("grpc.default_authority", "localhost")]) as channel:
+            yield channel
+
+    @contextmanager
+    def calling(self, verb, *claims, timeout=45):
+        """Yields the future of a NodePrepareResources or NodeUnprepareResources call."""
+        named = [
+            dra_pb2.Claim(namespace=m.namespace, name=m.name, uid=m.uid) for m in (c.metadata for c in claims)
+        ]
+        request = getattr(dra_pb2, f"Node{verb}ResourcesRequest")(claims=named)
+        with self.dial(self.settings.dra_socket) as channel:
+            method = getattr(dra_pb2_grpc.DRAPluginStub(channel), f"Node{verb}Resources")
+            yield method.future(request, timeout=timeout, wait_for_ready=True)
+
+    def call(self, verb, *claims):
+        with self.calling(verb, *claims) as future:
+            return future.result().claims
+
+    def prepare(self, claim):
+        answer = self.call("Prepare", claim)[claim.metadata.uid]
+        assert not answer.error, answer.error
+        return list(answer.devices)
+
+    def refusal(self, claim):
+        answer = self.call("Prepare", claim)[claim.metadata.uid]
+        assert answer.error and not answer.devices
+        return answer.error
+
+    def unprepare(self, *claims):
+        errors = {uid: answer.error for uid, answer in self.call("Unprepare", *claims).items()}
+        assert errors == {claim.metadata.uid: "" for claim in claims}
+
+    # The runtime's part.
+
+    def spec_path(self, claim):
+        return cdi.spec_path(self.settings.cdi_directory, claim.metadata.uid)
+
+    def mounts(self, *devices):
+        """The host's path by the container's, for a container given these devices of prepare's answers."""
+        wanted = {name for device in devices for name in device.cdi_device_ids}
+        mounts = {}
+        for path in self.settings.cdi_directory.glob("*.json"):
+            spec = json.loads(path.read_text())
+            for device in spec["devices"]:
+                if (name := f"{spec['kind']}={device['name']}") in wanted:
+                    wanted.remove(name)
+                    for mount in spec["containerEdits"]["mounts"] + device["containerEdits"]["mounts"]:
+                        assert Path(mount["hostPath"]).exists()
+                        assert (
+                            mounts.setdefault(mount["containerPath"], mount["hostPath"]) == mount["hostPath"]
+                        )
+        assert not wanted, "no spec has these devices"
+        return mounts
+
+    @contextmanager
+    def bare_process(self, index):
+        environment = mock.environment(self.settings.mock_state) | {
+            "CUDA_VISIBLE_DEVICES": self.gpus[index].uuid
+        }
+        command = [sys.executable, "-c", _BARE_PROCESS]
+        with subprocess.Popen(
+            command, env=environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE
+        ) as process:
+            assert process.stdout.readline() == b"ready\n"
+            yield process
+
+    # What the node holds.
+
+    def booked(self):
+        return {claim.uid for claim in checkpoint.decode(self.settings.checkpoint.read_bytes()).claims}
+
+    def uses(self, claim=None):
+        status = self.api.run(control.status(self.settings.agent_directory))
+        return [use for use in status.slices if claim is None or use.slice.id.startswith(claim.metadata.uid)]
+
+    def enforced(self, claim):
+        return sorted((u.slice.memory >> 20, u.slice.compute, u.slice.limit) for u in self.uses(claim))
+
+    def traces(self, claim):
+        """Everywhere on the node that still mentions a claim."""
+        uid = claim.metadata.uid
+        paths = [*self.settings.cdi_directory.glob(f"*{uid}*"), *self.settings.directory.rglob(f"*{uid}*")]
+        return [*paths, *self.uses(claim), *(["the checkpoint"] if uid in self.booked() else [])]
+
+    def _agent_answers(self):
+        try:
+            return self.uses() is not None
+        except control.AgentUnavailable:
+            return False

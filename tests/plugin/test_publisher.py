@@ -1,0 +1,96 @@
+import os
+import signal
+import sys
+
+import pytest
+
+from gpuslice.kube import kinds
+from gpuslice.plugin import slices
+from gpuslice.sandbox.processes import wait_for
+
+pytestmark = [pytest.mark.cluster, pytest.mark.slow]
+
+
+def published(machine, unlike=None):
+    def another():
+        found = machine.slices()
+        return len(found) == 1 and found[0] != unlike and found[0]
+
+    return machine.wait_for(another, "the slice")
+
+
+def test_the_node_has_one_slice_which_it_owns_with_all_its_devices(machine):
+    stored = published(machine)
+    assert (stored.spec.driver, stored.spec.pool.name) == ("gpuslice.dev", machine.name)
+    assert [device.allow_multiple_allocations for device in stored.spec.devices] == [True] * 3 + [False] * 2
+    assert stored.spec.devices[2].attributes["uuid"].string == machine.gpus[2].uuid
+    (owner,) = stored.metadata.owner_references
+    assert owner.uid == machine.api.get(kinds.NODES, machine.name).metadata.uid
+    assert machine.api.events(machine.name, "FeatureGateOff") == []
+
+
+def test_a_slice_deleted_just_after_it_was_created_comes_back(machine):
+    stored = first = published(machine)
+    for _ in range(3):
+        machine.api.delete(kinds.SLICES, stored.key)
+        stored = published(machine, unlike=stored)
+    assert stored.spec.devices == first.spec.devices
+
+
+def test_an_edited_slice_is_put_right_in_a_new_generation_and_survives_deletion_just_after(machine):
+    first = published(machine)
+    edited = machine.api.patch(kinds.SLICES, first.key, {"spec": {"devices": first.spec.devices[:1]}})
+    mended = published(machine, unlike=edited)
+    assert (
+        mended.spec.devices == first.spec.devices and mended.spec.pool.generation > first.spec.pool.generation
+    )
+    machine.api.delete(kinds.SLICES, first.key)
+    assert published(machine, unlike=mended).spec.devices == first.spec.devices
+
+
+def test_a_stray_slice_of_ours_is_deleted_and_another_drivers_is_not(machine):
+    for name, driver in (("theirs", "nic.example.com"), ("stray", "gpuslice.dev")):
+        pool = {"name": machine.name, "generation": 99, "resourceSliceCount": 1}
+        spec = {"driver": driver, "nodeName": machine.name, "pool": pool, "devices": [{"name": "one"}]}
+        machine.api.create(kinds.SLICES, {"metadata": {"name": name}, "spec": spec})
+    ours = slices.slice_name(machine.name)
+    machine.wait_for(lambda: {each.key for each in machine.slices()} == {ours, "theirs"}, "the stray to go")
+    machine.api.delete(kinds.SLICES, "theirs")
+
+
+def test_the_command_waits_for_a_plugin_before_it_and_stops_without_withdrawing_the_gpus(machine):
+    settings, before = machine.settings, published(machine)
+    command = [sys.executable, "-m", "gpuslice", "plugin", f"--node-name={machine.name}"]
+    command += [f"--kubelet-dir={settings.kubelet_directory}", f"--cdi-dir={settings.cdi_directory}"]
+    command += [f"--mock-state={settings.mock_state}", f"--kubeconfig={settings.kubeconfig}"]
+    machine.processes.start("next", command)
+    said = machine.processes.log("next").read_text
+    machine.wait_for(lambda: "waiting for it to end" in said(), "it to wait")
+    machine.processes.stop("plugin")
+    machine.wait_for(lambda: "rebuilt the checkpoint" in said(), "it to take over")
+    os.kill(machine.processes.pid("next"), signal.SIGTERM)
+    wait_for(
+        lambda: not settings.registration_socket.exists() and not settings.dra_socket.exists(), "it to stop"
+    )
+    machine.processes.stop("next")
+    assert machine.slices() == [before] and "Traceback" not in said()
+    machine.start_plugin()
+
+
+def test_with_no_driver_the_gpus_are_withdrawn_with_the_reason_until_it_comes(machine, tmp_path):
+    state = tmp_path / "mock"
+    machine.restart_plugin(mock_state=state)
+    machine.wait_for(lambda: machine.api.events(machine.name, "NoGpus") and not machine.slices(), "the event")
+    state.symlink_to(machine.settings.mock_state)
+    assert len(published(machine).spec.devices) == 5
+    machine.restart_plugin()
+
+
+def test_a_cluster_that_drops_sharing_is_told_which_feature_gate_is_off(start_plane, machine_on):
+    with machine_on(start_plane(scheduler=False, feature_gates={"DRAConsumableCapacity": False})) as machine:
+        (message,) = machine.wait_for(lambda: machine.api.events(machine.name, "FeatureGateOff"), "the event")
+        assert "DRAConsumableCapacity" in message and message in machine.processes.log("plugin").read_text()
+        stored = published(machine)
+        machine.api.patch(kinds.SLICES, stored.key, {"metadata": {"labels": {"poke": "it"}}})
+        machine.wait_for(lambda: not published(machine).metadata.labels, "it to publish again")
+        assert published(machine).spec == stored.spec, "trying again must not make new generations for ever"
