@@ -1,5 +1,6 @@
 """Builders of manifests, and questions to ask a cluster about them."""
 
+import json
 from collections import Counter
 
 from gpuslice.api.errors import GpusliceError
@@ -95,6 +96,16 @@ class Tenant:
 
     def bound(self, name):
         return self.until(lambda: self.nodes().get(name), f"pod {name} to be bound")
+
+    def bind(self, name, node):
+        binding = {
+            "apiVersion": "v1",
+            "kind": "Binding",
+            "metadata": {"name": name},
+            "target": {"name": node},
+        }
+        path = f"/api/v1/namespaces/{self.namespace}/pods/{name}/binding"
+        self.plane.kubectl("create", "--raw", path, "--filename=-", stdin=json.dumps(binding))
 
     def gated(self, name):
         return {"name": GATE} in self.get("pod", name)["spec"].get("schedulingGates", [])

@@ -51,12 +51,6 @@ def holder(tenant):
     )
 
 
-def bind(tenant, name, node):
-    binding = {"apiVersion": "v1", "kind": "Binding", "metadata": {"name": name}, "target": {"name": node}}
-    path = f"/api/v1/namespaces/{tenant.namespace}/pods/{name}/binding"
-    tenant.plane.kubectl("create", "--raw", path, "--filename=-", stdin=json.dumps(binding))
-
-
 def pod_with_an_unbound_volume(tenant):
     """kube-scheduler knows which nodes have a volume for it, and we do not predict that."""
     storage = {
@@ -123,7 +117,7 @@ def test_a_pod_bound_away_from_its_allocation_is_reallocated_there(tenant, add_h
     tenant.until(lambda: not tenant.gated("stray"), "the gate to lift")
     (elsewhere,) = set(nodes) - {tenant.results()[0]["pool"]}
 
-    bind(tenant, "stray", elsewhere)
+    tenant.bind("stray", elsewhere)
     tenant.until(lambda: [result["pool"] for result in tenant.results()] == [elsewhere], "a new allocation")
 
 
@@ -133,7 +127,7 @@ def test_a_pod_bound_where_it_can_have_no_gpu_is_evicted(tenant, add_hollow_node
     tenant.apply(claim("big", request(memory="60Gi")), pod("stray", claims=["big"], schedulerName="by-hand"))
     tenant.until(lambda: not tenant.gated("stray"), "the gate to lift")
 
-    bind(tenant, "stray", "small-0")
+    tenant.bind("stray", "small-0")
     assert "small-0" in tenant.event("stray", "EvictedWithoutGPU")
     tenant.until(lambda: not tenant.get("pods") and not tenant.results(), "the pod and its slice to go")
 

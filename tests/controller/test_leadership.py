@@ -1,6 +1,7 @@
 """Controllers that stop, pause and overlap, and writes that go astray."""
 
 import asyncio
+import json
 import os
 import random
 import signal
@@ -89,31 +90,15 @@ def test_a_listed_drivers_devices_can_share_a_claim_with_ours(plane, tenant, add
 
 
 @contextmanager
-def allocator_on_a_bad_network(plane, seed):
-    """In this process, so that its client's watches can lag, and its writes and their replies be lost."""
+def allocator_in_process(plane, meddle):
+    """`meddle(client)` may wrap the methods of its client, to delay or lose what they send and receive."""
     install_without_pods(plane)
     kubeconfig = plane.kubeconfig_for(NAMESPACE, CONTROLLER)
-    dice, stop = random.Random(seed), threading.Event()
+    stop = threading.Event()
 
     async def run():
         async with connect(kubeconfig) as sound, connect(kubeconfig) as client, asyncio.TaskGroup() as tasks:
-            patch, watch = client.patch, client.watch
-
-            async def lossy_patch(*args, **options):
-                await asyncio.sleep(dice.uniform(0, 0.2))
-                if dice.random() < 0.1:
-                    raise Unavailable("the request was lost")
-                reply = await patch(*args, **options)
-                if dice.random() < 0.3:
-                    raise Unavailable("the reply was lost")
-                return reply
-
-            async def slow_watch(*args, **options):
-                async for change in watch(*args, **options):
-                    await asyncio.sleep(dice.uniform(0, 0.02))
-                    yield change
-
-            client.patch, client.watch = lossy_patch, slow_watch
+            meddle(client)
             settings = Settings("best-fit", frozenset(["gpuslice.dev"]))
             election = Election(sound, NAMESPACE, LEASE, "test")
             leading = tasks.create_task(election.run(lambda term: Allocator(client, term, settings).run()))
@@ -129,6 +114,26 @@ def allocator_on_a_bad_network(plane, seed):
         thread.join()
 
 
+def bad_network(client):
+    dice, patch, watch = random.Random(1), client.patch, client.watch
+
+    async def lossy_patch(*args, **options):
+        await asyncio.sleep(dice.uniform(0, 0.2))
+        if dice.random() < 0.1:
+            raise Unavailable("the request was lost")
+        reply = await patch(*args, **options)
+        if dice.random() < 0.3:
+            raise Unavailable("the reply was lost")
+        return reply
+
+    async def slow_watch(*args, **options):
+        async for change in watch(*args, **options):
+            await asyncio.sleep(dice.uniform(0, 0.02))
+            yield change
+
+    client.patch, client.watch = lossy_patch, slow_watch
+
+
 def test_late_watches_and_lost_replies_overbook_nothing(plane, tenant, add_hollow_nodes):
     add_hollow_nodes(count=2, gpus="4xL4")
     gate = [{"name": "gpuslice.dev/allocation"}]
@@ -138,13 +143,42 @@ def test_late_watches_and_lost_replies_overbook_nothing(plane, tenant, add_hollo
         fullest.append(max(tenant.slices_per_gpu().values(), default=0))
         return len(tenant.nodes()) == 16
 
-    with allocator_on_a_bad_network(plane, seed=1):
+    with allocator_in_process(plane, bad_network):
         tenant.apply(HALF, *(pod(f"p{i}", "half", schedulingGates=gate) for i in range(20)))
         tenant.until(settled, "sixteen pods")
         tenant.kubectl("delete", "pods", *list(tenant.nodes())[:4])
         tenant.until(settled, "the other four")
     assert max(fullest) == 2
     assert list(tenant.slices_per_gpu().values()) == [2] * 8
+
+
+def test_a_pod_bound_while_its_allocation_is_being_taken_back_gets_the_same_one_again(
+    plane, tenant, add_hollow_nodes
+):
+    (node,) = add_hollow_nodes(gpus="2xL4")
+    cleared = []
+
+    def bind_first(client):
+        patch = client.patch
+
+        async def racing_patch(kind, name, body, *args, **options):
+            if body.get("status", {}).get("allocation", "kept") is not None:
+                return await patch(kind, name, body, *args, **options)
+            tenant.bind("slow", node)
+            cleared.append(await patch(kind, name, body, *args, **options))
+            return cleared[-1]
+
+        client.patch = racing_patch
+
+    with allocator_in_process(plane, bind_first):
+        tenant.apply(HALF, pod("slow", "half", schedulerName="by-hand"))
+        before = tenant.until(tenant.results, "an allocation")
+        refusal = {
+            "status": {"conditions": [{"type": "PodScheduled", "status": "False", "reason": "Unschedulable"}]}
+        }
+        tenant.kubectl("patch", "pod", "slow", "--subresource=status", "-p", json.dumps(refusal))
+        tenant.until(lambda: cleared, "the allocation to be taken back")
+        assert tenant.until(tenant.results, "an allocation") == before
 
 
 @pytest.mark.parametrize("flaw", ["expiring", "wrong name", "garbage"])

@@ -26,7 +26,7 @@ from gpuslice.controller.sweep import Sweeper
 from gpuslice.controller.view import View
 from gpuslice.controller.writes import Writer, is_old_news
 from gpuslice.kube.client import Client
-from gpuslice.kube.errors import ApiError
+from gpuslice.kube.errors import ApiError, Unavailable
 from gpuslice.kube.events import Recorder
 from gpuslice.kube.kinds import PODS
 from gpuslice.scheduling.outcomes import Invalid, NoFit, Placed
@@ -169,7 +169,7 @@ class Allocator:
         self.view.withdraw(pod)
         why = Why(Reason.NO_FIT if isinstance(outcome, NoFit) else outcome.reason, outcome.message)
         if spare := spare_claims(pod, needs, self.view, once_bound=False):
-            self._write(case, partial(self._writer.take_back, *spare))
+            self._write(case, partial(self._writer.take_back, *spare, despite=pod))
         elif pod.spec.node_name and handover.begun:
             self._write(case, partial(self._evict, pod, why))
         elif handover.avoid:
@@ -206,21 +206,23 @@ class Allocator:
         """All of the pod's allocations, and only then its gate; or, if one is refused, none."""
         pod, written = case.pod, []
         try:
-            for claim, allocation in promises:
-                written.append(await self._writer.allocate(claim, allocation, pod))
-            if not pod.spec.node_name:
-                case.handover.begin(pod, placed.node, self.docket.now())
+            try:
+                for claim, allocation in promises:
+                    written.append(await self._writer.allocate(claim, allocation, pod))
+            finally:
+                for claim, _ in promises:
+                    self.view.settle(claim)
             if is_gated(pod):
                 await self._writer.lift_gate(pod)
-        except ApiError:
-            case.handover.node = None
-            self.view.withdraw(pod)
-            with suppress(ApiError):  # What is left is found when the pod is next considered.
-                await self._writer.take_back(*written)
+        except ApiError as error:
+            # If only the gate is in doubt, it may be off and the bind on its way: trying again is enough.
+            if len(written) < len(promises) or not isinstance(error, Unavailable):
+                self.view.withdraw(pod)
+                with suppress(ApiError):  # What is left is found when the pod is next considered.
+                    await self._writer.take_back(*written, despite=pod)
             raise
-        finally:
-            for claim, _ in promises:
-                self.view.settle(claim)
+        if not pod.spec.node_name:
+            case.handover.begin(pod, placed.node, self.docket.now())
         log.info("pod %s goes to %s", pod.key, placed.node)
         for warning in placed.warnings:
             self._events.warn(PODS, pod, warning.reason, warning.message)

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from gpuslice.api.core import Pod
 from gpuslice.api.names import CLAIM_FINALIZER, GATE
 from gpuslice.api.resource import Allocation, Consumer, ResourceClaim
+from gpuslice.controller.needs import serves
 from gpuslice.controller.view import View
 from gpuslice.kube.client import Client
 from gpuslice.kube.clock import timestamp
@@ -62,20 +63,24 @@ class Writer:
                 if not attempts_left:
                     raise
 
-    async def take_back(self, *claims: ResourceClaim) -> None:
-        """Clears allocations, unless a pod that one is reserved for has moved on from what the view says.
+    async def take_back(self, *claims: ResourceClaim, despite: Pod | None = None) -> None:
+        """Clears allocations, unless a pod has been bound to use one.
 
-        This races the bind. Looking once more, just before, leaves a gap of one request.
+        This races the bind, and the node may prepare the claim in between. So the devices stay booked
+        until we have looked again afterwards, and a pod that was bound meanwhile gets the same ones back.
+        `despite` is a pod that was known to be bound, and that cannot start for want of another claim.
         """
         for claim in claims:
-            for consumer in claim.status.reserved_for:
-                with suppress(NotFound):
-                    await self._confirm(f"{claim.metadata.namespace}/{consumer.name}")
+            allocation = claim.status.allocation
+            if await self._bound_user(claim, despite) or self._view.is_promised(claim) or allocation is None:
+                raise Conflict(f"ResourceClaim {claim.key} came into use before it could be taken back")
+            self._view.promise(claim, allocation)
             try:
-                await self._write_status(claim, {"allocation": None, "reservedFor": None, "devices": None})
-            except (Conflict, Unavailable):
-                await self._refresh(claim)
-                raise
+                cleared = await self._clear(claim)
+                if pod := await self._bound_user(claim, despite):
+                    await self.allocate(cleared, allocation, pod)
+            finally:
+                self._view.settle(claim)
 
     async def lift_gate(self, pod: Pod) -> None:
         meta = pod.metadata
@@ -87,15 +92,30 @@ class Writer:
         self._view.pods.saw(await _persist(patch, _ATTEMPTS))
 
     async def evict(self, pod: Pod) -> None:
-        await self._confirm(pod.key)
-        await self._client.evict(pod.metadata.name, pod.metadata.namespace, uid=pod.metadata.uid)
+        meta = pod.metadata
+        if _progress(await self._client.get(PODS, meta.name, meta.namespace)) != _progress(pod):
+            raise Conflict(f"pod {pod.key} has moved on")
+        await self._client.evict(meta.name, meta.namespace, uid=meta.uid)
 
-    async def _confirm(self, pod_key: str) -> None:
-        namespace, _, name = pod_key.partition("/")
-        believed = self._view.pods.objects.get(pod_key)
-        pod = await self._client.get(PODS, name, namespace)
-        if _progress(pod) != _progress(believed) and (believed is not None or not pod.finished):
-            raise Conflict(f"pod {pod_key} has moved on")
+    async def _bound_user(self, claim: ResourceClaim, despite: Pod | None) -> Pod | None:
+        """Asks the API server, since the view may lag."""
+        for consumer in claim.status.reserved_for:
+            with suppress(NotFound):
+                pod = await _persist(partial(self._client.get, PODS, consumer.name, claim.metadata.namespace))
+                known = despite is not None and _progress(pod) == _progress(despite)
+                live = pod.metadata.uid == consumer.uid and not pod.finished
+                if live and not known and pod.spec.node_name and serves(claim, pod.spec.node_name):
+                    return pod
+        return None
+
+    async def _clear(self, claim: ResourceClaim) -> ResourceClaim:
+        try:
+            return await self._write_status(claim, {"allocation": None, "reservedFor": None, "devices": None})
+        except (Conflict, Unavailable):
+            fresh = await self._refresh(claim)
+            if fresh.status.allocation:
+                raise
+            return fresh
 
     async def _write_status(self, claim: ResourceClaim, status: dict[str, Any]) -> ResourceClaim:
         meta = claim.metadata
@@ -140,5 +160,5 @@ def _shares(allocation: Allocation | None) -> list[tuple[str, ...]] | None:
     return [(r.request, r.driver, r.pool, r.device, r.share_id) for r in allocation.devices.results]
 
 
-def _progress(pod: Pod | None) -> tuple[str, str, str] | None:
-    return None if pod is None else (pod.metadata.uid, pod.spec.node_name, pod.status.phase)
+def _progress(pod: Pod) -> tuple[str, str, str]:
+    return pod.metadata.uid, pod.spec.node_name, pod.status.phase
