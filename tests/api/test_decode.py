@@ -22,3 +22,12 @@ def test_maps_are_looked_into():
     device = {"name": "gpu-0", "attributes": {"peers": {"ints": [1]}, "index": {"int": 0}}}
     spec = {"driver": "d", "pool": {"name": "p", "resourceSliceCount": 1}, "devices": [device]}
     assert convert({"spec": spec}, ResourceSlice).unknown_fields == ("spec.devices[0].attributes.peers.ints",)
+
+
+def test_null_is_an_empty_list_but_opaque_parameters_are_kept_whole():
+    config = {"opaque": {"driver": "d", "parameters": {"unset": None}}}
+    devices = convert(
+        {"spec": {"devices": {"requests": None, "config": [config]}}}, ResourceClaim
+    ).spec.devices
+    assert devices.requests == ()
+    assert devices.config[0].opaque.parameters == {"unset": None}

@@ -21,12 +21,27 @@ def decode(data: bytes | msgspec.Raw, kind: type[T]) -> T:
 
 def convert(plain: dict[str, Any], kind: type[T]) -> T:
     """As `decode`, from JSON or YAML that is already parsed."""
-    typed = msgspec.convert(plain, kind)
+    try:
+        typed = msgspec.convert(plain, kind)
+    except msgspec.ValidationError:
+        # The API server spells some empty lists as null. That is rare, so it is not looked for first.
+        plain = _without_nulls(plain)
+        typed = msgspec.convert(plain, kind)
     if isinstance(typed, Audited):
         unknown = tuple(_unknown_fields(plain.get("spec"), cast(Any, typed).spec, "spec"))
         if unknown != typed.unknown_fields:
             return msgspec.structs.replace(typed, unknown_fields=unknown)
     return typed
+
+
+def _without_nulls(plain: Any) -> Any:
+    """Opaque parameters are another driver's to read, and stay as they are."""
+    if isinstance(plain, list):
+        return [_without_nulls(item) for item in plain]
+    if isinstance(plain, dict):
+        kept = ((key, value) for key, value in plain.items() if value is not None)
+        return {key: value if key == "parameters" else _without_nulls(value) for key, value in kept}
+    return plain
 
 
 def _unknown_fields(plain: Any, typed: object, path: str) -> Iterator[str]:
