@@ -31,6 +31,7 @@ class _Client:
     quota: int = _FIRST_QUOTA
     last: _Token | None = None
     used: int = 0  # Of its last token.
+    estimate: int = 0  # Of its next burst, as its request gave it.
     bursts: deque[tuple[int, int]] = field(default_factory=deque)  # When each ended, and its length.
 
 
@@ -86,6 +87,7 @@ class KubeShare:
                 client.last.end = max(client.last.end, use.drained_at)
             if use.burst:  # It never paused, so the estimate is doubled.
                 client.bursts.append((now, 2 * min(use.burst, client.used)))
+            client.estimate = max((length for _, length in client.bursts), default=0)
 
     def _select(self, now: int) -> str | None:
         since = max(now - self._settings.window, self._started_at)
@@ -124,9 +126,8 @@ class KubeShare:
 
     def _grant(self, name: str, now: int) -> None:
         settings, client = self._settings, self._clients[name]
-        burst = max((length for _, length in client.bursts), default=0)
-        if burst:
-            moved = round(client.quota + settings.update_rate * (burst - client.quota))
+        if client.estimate:
+            moved = round(client.quota + settings.update_rate * (client.estimate - client.quota))
             client.quota = min(max(moved, settings.min_quota), settings.window * client.limit // 100)
         else:
             client.quota = _FIRST_QUOTA
