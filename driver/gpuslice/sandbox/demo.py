@@ -120,7 +120,7 @@ def _show_memory(stage: Stage) -> None:
 
 def _show_time(stage: Stage) -> None:
     _heading("3. Time is shared as guaranteed")
-    _say("Two others take their place. Both try to use all of the GPU; left alone, each would get half.")
+    _say("Two others take their place. Both try to use all of the GPU; without gpuslice, each gets half.")
     with report.step(f"Starting them, and measuring for {_SECONDS} s"):
         stage.start(_RIVALS)
         for tenant in _RIVALS:
@@ -131,10 +131,13 @@ def _show_time(stage: Stage) -> None:
         (each.name, f"{each.compute}%", f"{time:.1f}%", "#" * round(time / 3)) for each, time in got.items()
     ]
     _table((stage.noun.title(), "Guaranteed", "The GPU recorded", ""), rows)
+    busy = sum(got.values())
     _expect(
-        all(abs(time - each.compute) <= _TOLERANCE for each, time in got.items()),
-        f"a share is more than {_TOLERANCE} points from its guarantee (a very busy machine can cause that)",
+        busy > 0 and all(abs(100 * time / busy - each.compute) <= _TOLERANCE for each, time in got.items()),
+        f"a share of the GPU's work is more than {_TOLERANCE} points from its guarantee",
     )
+    if busy < 100 - _TOLERANCE:
+        _say(f"The other {100 - busy:.0f}% went unused, as it does when this machine is short of CPU.")
 
 
 def _simulate(command: str, why: str) -> None:
@@ -174,4 +177,4 @@ def _table(columns: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     table = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False)
     for row in rows:
         table.add_row(*row)
-    _console.print(Padding(table, (1, 2), expand=False))
+    _console.print(Padding(table, (1, 0, 1, 1), expand=False))

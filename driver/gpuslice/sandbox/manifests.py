@@ -46,6 +46,7 @@ def pod(name: str, templates: Sequence[str], command: Sequence[str]) -> dict[str
         "metadata": {"name": name},
         "spec": {
             "restartPolicy": "Never",
+            "automountServiceAccountToken": False,
             "terminationGracePeriodSeconds": 1,
             "resourceClaims": [{"name": each, "resourceClaimTemplateName": each} for each in templates],
             "containers": [

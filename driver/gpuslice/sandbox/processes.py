@@ -16,7 +16,7 @@ T = TypeVar("T")
 Command = Sequence[str | Path]
 
 
-def wait_for(condition: Callable[[], T | None], what: str, timeout: float = 120, pause: float = 0.1) -> T:
+def wait_for(condition: Callable[[], T | None], what: str, timeout: float = 120, pause: float = 0.2) -> T:
     """The first true value of `condition`. `what` completes "waited for ..." in the error."""
     deadline = time.monotonic() + timeout
     while not (value := condition()):
