@@ -121,11 +121,18 @@ class ContainerStatus(Struct, frozen=True, kw_only=True):
     allocated_resources: dict[str, Quantity] = field(default_factory=dict)
 
 
+class ExtendedClaim(Struct, frozen=True, kw_only=True):
+    """The claim that kube-scheduler makes for a pod's extended resources."""
+
+    resource_claim_name: str = ""
+
+
 class PodStatus(Struct, frozen=True, kw_only=True):
     phase: str = "Pending"
     conditions: tuple[Condition, ...] = ()
     nominated_node_name: str = ""
     resource_claim_statuses: tuple[PodClaim, ...] = ()
+    extended_resource_claim_status: ExtendedClaim | None = None
     container_statuses: tuple[ContainerStatus, ...] = ()
     init_container_statuses: tuple[ContainerStatus, ...] = ()
 
