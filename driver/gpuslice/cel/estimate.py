@@ -181,7 +181,7 @@ class _Estimator:
             case ".matches" | ".find" | ".findAll", _:
                 return _tenth(first + 1) * -(-second // 4), None if name == ".matches" else first
             case ".replace", _:
-                return _tenth(2 * first), first if third < _UNKNOWN else _UNKNOWN
+                return _tenth(2 * first), _UNKNOWN if first and third >= _UNKNOWN else first
             case ".split", _:
                 most = node.arguments[-1]
                 limited = isinstance(most, tree.Literal) and type(most.value) is int and most.value >= 0

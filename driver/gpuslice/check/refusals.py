@@ -114,7 +114,7 @@ def _claim(spec: ClaimSpec, plain: dict[str, Any], minor: int) -> Iterator[str]:
         for name in (request.name, *(option.name for option in request.first_available)):
             if not is_dns_label(name):
                 yield f"the request name {shown(name)} is not valid: {_LOWER_CASE}"
-        if request.exactly and request.exactly.name:
+        if "name" in written.get("exactly", ()):
             yield f"request {request.name}: `exactly` has no name: drop it"
         forms = [written["exactly"]] if request.exactly else written.get("firstAvailable", ())
         for (name, option), form in zip(request.alternatives, forms, strict=True):
@@ -145,7 +145,7 @@ def _request(request: ExactRequest, minor: int) -> Iterator[str]:
             parse_quantity(amount)
         except BadInput as error:
             yield f"{name[:80]}: {_respelt(str(amount)) or error}"
-    if len(request.tolerations) > _MOST_TOLERATIONS:
+    if len(request.tolerations) > _MOST_TOLERATIONS and minor > 34:  # 1.34 does not enforce its limit.
         yield f"it has over {_MOST_TOLERATIONS} tolerations: drop some"
     yield from filter(None, map(_toleration, request.tolerations))
 

@@ -1,0 +1,3 @@
+from tests.check.samples import check
+
+__all__ = ["check"]
