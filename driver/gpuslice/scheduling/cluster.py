@@ -1,21 +1,19 @@
 """Everything that a placement is decided from."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
+from msgspec.structs import replace
 
 from gpuslice.api.core import Pod
+from gpuslice.api.meta import NodeSelector, NodeSelectorTerm
 from gpuslice.api.resource import DeviceClass, ResourceClaim, ResourceSlice
 from gpuslice.scheduling.devices import Devices
-from gpuslice.scheduling.labels import Mask
+from gpuslice.scheduling.labels import Mask, equalities
+from gpuslice.scheduling.mix import Mix
+from gpuslice.scheduling.needs import read_needs
 from gpuslice.scheduling.nodes import Nodes
-
-
-class NodeGpus(NamedTuple):
-    count: np.ndarray
-    left: np.ndarray
-    idle: np.ndarray
+from gpuslice.scheduling.outcomes import Refusal
 
 
 class Cluster:
@@ -30,6 +28,7 @@ class Cluster:
         self._nowhere = self.nodes.row("")  # stands in where devices are known, but no node is
         self.devices = Devices(self.nodes)
         self.classes: dict[str, DeviceClass] = {}
+        self.mix = Mix()
 
     def set_slice(self, resource_slice: ResourceSlice) -> bool:
         """Raises `BadInput`, and changes nothing, for a malformed quantity: only a file can hold one."""
@@ -67,14 +66,30 @@ class Cluster:
             rows[self._nowhere] = True
         return rows
 
-    def gpus_by_node(self) -> NodeGpus:
-        books, size = self.devices, len(self.nodes) + 1
-        left = np.minimum(books.memory_left, books.compute_left)
-        sums = [np.bincount(books.row + 1, each, size)[1:] for each in (books.live, left, left == 1)]
-        return NodeGpus(*sums)
-
     def observe(self, pod: Pod | None, claims: Sequence[ResourceClaim]) -> None:
         """Teaches the default policy one arrival, whether or not it will fit. Call it once for each pod.
 
         It reads classes and slices, so after a restart call it once those are in, for running pods too.
         """
+        try:
+            needs = read_needs(claims, self.classes)
+        except Refusal:
+            return  # `place` will say what is wrong
+        among = self.devices.live
+        if pod and (selector := _required_nodes(pod)):
+            among = among & np.append(self.nodes.matching(selector), True)[self.devices.row]
+        self.mix.observe(pod, needs, self.devices, among)
+
+
+def _required_nodes(pod: Pod) -> NodeSelector | None:
+    """Many pods choose their GPU model by a node label, and that makes it scarce just the same."""
+    required = pod.spec.affinity.node_affinity.required
+    if not pod.spec.node_selector:
+        return required
+    labels = tuple(equalities(pod.spec.node_selector))
+    terms = required.node_selector_terms if required else (NodeSelectorTerm(),)
+    return NodeSelector(
+        node_selector_terms=tuple(
+            replace(term, match_expressions=term.match_expressions + labels) for term in terms
+        )
+    )

@@ -17,6 +17,7 @@ from gpuslice.api.share import held_capacity
 from gpuslice.cel.selector import DeviceView, view
 from gpuslice.scheduling.capacity import Amounts, Kind, billionths, gpu_fractions, read_supply
 from gpuslice.scheduling.columns import Columns
+from gpuslice.scheduling.node_gpus import NodeGpuSums
 from gpuslice.scheduling.nodes import Nodes
 from gpuslice.scheduling.pools import (
     CounterId,
@@ -50,6 +51,7 @@ class Entry:
     in_use: bool = False
     taken: bool = False
     free: dict[str, int] = field(default_factory=dict)
+    left: float = 0
 
     @property
     def pool(self) -> PoolId:
@@ -82,6 +84,7 @@ class Devices:
         self.entries: dict[int, Entry] = {}
         self.on_node: dict[int, list[Entry]] = {}
         self.attached: dict[Reach, list[Entry]] = {}  # devices that are not local to one node
+        self.by_node = NodeGpuSums()
         self.columns = Columns()
 
         self.live: NDArray[np.bool_] = np.zeros(0, bool)
@@ -220,6 +223,7 @@ class Devices:
         if entry.reach.node_name:
             row = int(self.row[index])
             self.on_node[row].remove(entry)
+            self._sum_node(row)
             if not self.on_node[row]:
                 del self.on_node[row]
                 self._nodes.release(entry.reach.node_name)
@@ -274,6 +278,14 @@ class Devices:
             self.free[name][index] = number
         left = gpu_fractions(kind, tuple(entry.free.items()))
         self.memory_left[index], self.compute_left[index] = (0, 0) if entry.taken or min(left) <= 0 else left
+        entry.left = 0 if entry.taken else max(0, min(left))
+        if entry.reach.node_name:
+            self._sum_node(int(self.row[index]))
+
+    def _sum_node(self, row: int) -> None:
+        self.by_node.set(
+            row, ((each.left, each.kind.number) for each in self.on_node[row] if each.kind.is_gpu)
+        )
 
     def _settle_counters(self, pool: PoolId) -> None:
         """A device draws on its counters once, however many share it."""

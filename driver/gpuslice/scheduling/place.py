@@ -9,6 +9,7 @@ from gpuslice.api.core import Pod
 from gpuslice.api.resource import ResourceClaim
 from gpuslice.scheduling.allocation import allocate, check_limit
 from gpuslice.scheduling.cluster import Cluster
+from gpuslice.scheduling.fragmentation import Fragmentation
 from gpuslice.scheduling.labels import Mask
 from gpuslice.scheduling.needs import MOST_DEVICES, class_policy, read_needs
 from gpuslice.scheduling.offers import Offer
@@ -18,13 +19,13 @@ from gpuslice.scheduling.ranking import Ranking
 from gpuslice.scheduling.scoring import BestFit, FirstFit, Policy, Spread
 from gpuslice.scheduling.search import Budget, OutOfSteps, search_literally
 from gpuslice.scheduling.shortfall import no_fit
-from gpuslice.scheduling.sieve import Sieve, Sifted
+from gpuslice.scheduling.sieve import Numbers, Sieve, Sifted
 from gpuslice.scheduling.wishes import Arrangement, arrange
 
 __all__ = ["Invalid", "NoFit", "Placed", "place"]
 
 _POLICIES: dict[str, Policy] = {
-    FRAGMENTATION: BestFit(),
+    FRAGMENTATION: Fragmentation(),
     BEST_FIT: BestFit(),
     SPREAD: Spread(),
     FIRST_FIT: FirstFit(),
@@ -138,11 +139,12 @@ def _raise_where_kubernetes_would(sieve: Sieve, needs: list[list[Sifted]]) -> No
 
 def _check_size(sieve: Sieve, sifted: Sifted, needs: list[list[Sifted]]) -> None:
     claim = sifted.option.claim
-    sizes = sum(
-        np.minimum.reduce([each.option.count or sieve.per_node(each.wanted.nonzero()[0]) for each in need])
-        for need in needs
-        if need[0].option.claim is claim
-    )
+
+    def size(each: Sifted) -> Numbers:
+        count = each.option.count
+        return np.full(len(sieve.rows), float(count)) if count else sieve.per_node(each.wanted.nonzero()[0])
+
+    sizes = sum(np.minimum.reduce(list(map(size, need))) for need in needs if need[0].option.claim is claim)
     if (most := int(np.max(sizes * sieve.rows, initial=0))) > MOST_DEVICES:
         raise Refusal(
             Fault.BAD_CLAIM,

@@ -150,7 +150,8 @@ def _cheapest(rows: Indices, costs: Numbers, count: int | None, size: int) -> In
         return position[position >= 0]
     order = np.lexsort((costs, rows))
     counts = np.bincount(rows, minlength=size)
-    return order[np.arange(len(rows)) - (counts.cumsum() - counts)[rows[order]] < count]
+    places: Indices = np.arange(len(rows)) - (counts.cumsum() - counts)[rows[order]]
+    return order[places < count]
 
 
 def _counters(entry: Entry) -> int:

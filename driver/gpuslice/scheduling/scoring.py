@@ -67,7 +67,7 @@ class BestFit:
         return _left_after(cluster, takings) + smaller_first(cluster, takings)
 
     def node_costs(self, cluster: Cluster, trial: Trial) -> Numbers:
-        return trial.gpu_cost + 1e-5 * node_left(cluster, trial)
+        return trial.gpu_cost + 1e-5 * _node_left(cluster, trial)
 
 
 class Spread:
@@ -80,8 +80,8 @@ class Spread:
         return 2 - devices.memory_left[takings.devices] - devices.compute_left[takings.devices]
 
     def node_costs(self, cluster: Cluster, trial: Trial) -> Numbers:
-        gpus = cluster.gpus_by_node()
-        gpu_part = gpus.left[trial.rows] / np.maximum(gpus.count[trial.rows], 1)
+        gpus = cluster.devices.by_node.of(trial.rows)
+        gpu_part = gpus.left / np.maximum(gpus.total, 1)
         cpu_part = cluster.nodes.free("cpu")[trial.rows] / np.maximum(
             cluster.nodes.total("cpu")[trial.rows], 1
         )
@@ -94,9 +94,9 @@ def smaller_first(cluster: Cluster, takings: Takings) -> Numbers:
     return 1e-7 * sizes[cluster.devices.kind[takings.devices]]
 
 
-def node_left(cluster: Cluster, trial: Trial) -> Numbers:
+def _node_left(cluster: Cluster, trial: Trial) -> Numbers:
     """How much each node has left, in GPUs, counting 16 cores as one."""
-    return cluster.gpus_by_node().left[trial.rows] + cluster.nodes.free("cpu")[trial.rows] / 16_000
+    return cluster.devices.by_node.of(trial.rows).left + cluster.nodes.free("cpu")[trial.rows] / 16_000
 
 
 def _left_after(cluster: Cluster, takings: Takings) -> Numbers:

@@ -1,0 +1,171 @@
+"""`gpuslice simulate pack`."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from gpuslice.api.errors import BadInput
+from gpuslice.scheduling.policies import DEFAULT_POLICY, POLICIES
+
+if TYPE_CHECKING:
+    from gpuslice.simulate.pack import Packing
+    from gpuslice.simulate.pack_trace import TraceNode, TracePod
+
+app = typer.Typer()
+
+_LOAD = 1.3
+_MOST_LOAD = 10
+
+
+def _csv(about: str) -> Any:
+    return typer.Option(metavar="CSV", help=about, show_default="synthetic")
+
+
+@app.command("pack")
+def simulate_pack(
+    nodes: Annotated[Path | None, _csv("Columns: sn, cpu_milli, memory_mib, gpu, model.")] = None,
+    pods: Annotated[
+        Path | None, _csv("Columns: name, cpu_milli, memory_mib, num_gpu, gpu_milli and, if any, gpu_spec.")
+    ] = None,
+    policy: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAME",
+            help=f"One of {', '.join(POLICIES)}. Repeat it, or say all, to compare them.",
+            show_default=DEFAULT_POLICY,
+        ),
+    ] = None,
+    load: Annotated[
+        float | None,
+        typer.Option(help="Draw pods until they ask for this many times the GPUs.", show_default=str(_LOAD)),
+    ] = None,
+    seed: Annotated[int | None, typer.Option(help="For the shuffle and the draw.", show_default="0")] = None,
+    in_order: Annotated[bool, typer.Option("--in-order", help="Offer the rows as they stand.")] = False,
+    placements: Annotated[
+        Path | None, typer.Option(metavar="CSV", help="Write where each pod went: name, node, gpus.")
+    ] = None,
+    plot: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Draw allocation against load, as .png, .svg or .pdf.")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """Fill a cluster with pods, one at a time, and show how much of its GPUs each policy allocates."""
+    import json
+
+    from gpuslice.simulate import pack_plot
+    from gpuslice.simulate.pack import write_placements
+    from gpuslice.simulate.pack_synthetic import Workload, synthetic_nodes, synthetic_pods
+    from gpuslice.simulate.pack_trace import arrivals, read_nodes, read_pods
+
+    policies = _read_policies(policy or [DEFAULT_POLICY])
+    if in_order and (load is not None or seed is not None):
+        raise BadInput("--in-order offers the rows as they stand: leave out --load and --seed")
+    if load is not None and not 0 < load <= _MOST_LOAD:
+        raise BadInput(f"--load is {load:g}: give a factor up to {_MOST_LOAD}, such as 1.3 for 130%")
+    if placements and len(policies) > 1:
+        raise BadInput("--placements holds one run: give one --policy")
+    _check_outputs([path for path in (placements, plot) if path], [path for path in (nodes, pods) if path])
+    if plot:
+        pack_plot.check_can_plot(plot)
+
+    cluster = read_nodes(nodes) if nodes else synthetic_nodes()
+    workload = read_pods(pods) if pods else synthetic_pods(cluster, Workload())
+    _warn_of_misfits(cluster, workload)
+    offered = workload if in_order else arrivals(workload, cluster, load or _LOAD, seed or 0)
+    packings = _run(cluster, offered, policies)
+
+    if placements:
+        write_placements(packings[policies[0]].placements, placements)
+    if plot:
+        pack_plot.plot(packings, plot)
+    report = _report(cluster, offered, packings)
+    if as_json:
+        typer.echo(json.dumps(report, indent=2))
+    else:
+        _print_table(report, "" if pods else " synthetic")
+
+
+def _read_policies(options: list[str]) -> list[str]:
+    names = [name.strip() for option in options for name in option.split(",")]
+    for name in names:
+        if name not in (*POLICIES, "all"):
+            raise BadInput(f"there is no policy {name!r}: choose from {', '.join(POLICIES)}, or all")
+    return list(POLICIES if "all" in names else dict.fromkeys(names))
+
+
+def _check_outputs(outputs: list[Path], inputs: list[Path]) -> None:
+    for path in outputs:
+        if path.is_dir() or not path.parent.is_dir():
+            raise BadInput(f"cannot write {path}: name a file in a folder that exists")
+        if path.is_file() and any(each.exists() and path.samefile(each) for each in inputs):
+            raise BadInput(f"{path} is an input, and would be overwritten: name another file")
+
+
+def _warn_of_misfits(nodes: Sequence["TraceNode"], pods: Sequence["TracePod"]) -> None:
+    from gpuslice.simulate.pack_trace import misfits
+
+    if names := [pod.name for pod in misfits(pods, nodes)]:
+        shown = ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
+        typer.echo(f"gpuslice: not even an empty node has the size and model for {shown}", err=True)
+
+
+def _run(
+    nodes: Sequence["TraceNode"], pods: Sequence["TracePod"], policies: list[str]
+) -> dict[str, "Packing"]:
+    from rich.console import Console
+    from rich.progress import Progress
+
+    from gpuslice.simulate.pack import Packing, pack
+
+    # In a log, where a bar cannot move, each is printed once, when its run ends.
+    console, packings = Console(stderr=True), {}
+    for policy in policies:
+        with Progress(console=console, transient=console.is_terminal) as progress:
+            arriving = progress.track(pods, description=f"{policy:13}")
+            packings[policy] = Packing(nodes, pack(nodes, arriving, policy))
+    return packings
+
+
+def _report(
+    nodes: Sequence["TraceNode"], pods: Sequence["TracePod"], packings: Mapping[str, "Packing"]
+) -> dict[str, Any]:
+    from gpuslice.simulate.pack_trace import supply
+
+    def rounded(percent: float | None) -> float | None:
+        return None if percent is None else round(percent, 2)
+
+    return {
+        "nodes": len(nodes),
+        "gpus": sum(node.gpus for node in nodes),
+        "pods": len(pods),
+        "load_percent": rounded(100 * sum(pod.demand for pod in pods) / supply(nodes)),
+        "policies": [
+            {
+                "policy": policy,
+                "allocated_percent": rounded(packing.allocated),
+                "allocated_percent_at_full_load": rounded(packing.allocated_at(100)),
+                "first_drop_load_percent": rounded(packing.first_drop),
+                "placed": len(pods) - packing.dropped,
+                "dropped": packing.dropped,
+            }
+            for policy, packing in packings.items()
+        ],
+    }
+
+
+def _print_table(report: dict[str, Any], adjective: str) -> None:
+    from rich.console import Console
+    from rich.table import Column, Table
+
+    headings = "Allocated", "At 100% load", "First drop at", "Placed", "Dropped"
+    table = Table("Policy", *(Column(heading, justify="right") for heading in headings), box=None)
+    for row in report["policies"]:
+        cells = (f"{each:.2f}%" if isinstance(each, float) else each for each in row.values())
+        table.add_row(*("-" if cell is None else str(cell) for cell in cells))
+    typer.echo(
+        f"{report['pods']:,}{adjective} pods asked for {report['load_percent']:.0f}% "
+        f"of {report['gpus']:,} GPUs on {report['nodes']:,} nodes."
+    )
+    Console().print(table)
