@@ -7,7 +7,7 @@ import argparse
 import sys
 import time
 
-from benchmarks import sharing_costs, sharing_shares
+from benchmarks import sharing_changes, sharing_costs, sharing_shares
 from benchmarks.report import Report
 
 ROWS = {
@@ -21,6 +21,7 @@ ROWS = {
         sharing_shares.peers,
         sharing_costs.gate,
         sharing_costs.footprint,
+        sharing_changes.changes,
     )
 }
 

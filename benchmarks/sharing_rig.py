@@ -154,6 +154,11 @@ class Outcome:
         log = self.rig.log(name)
         return log[(log[:, 0] >= self.start) & (log[:, 1] <= self.end)]
 
+    def ends(self, name: str, count: int) -> np.ndarray:
+        """When each of a tenant's `count` steps ended. One that never did counts as ending with the run."""
+        ends = self.steps(name)[:, 1]
+        return np.pad(ends, (0, count - len(ends)), constant_values=self.end)
+
     def launches(self, name: str) -> np.ndarray:
         log = self.rig.log(name)
         return log[log[:, 0] == 0, 1]

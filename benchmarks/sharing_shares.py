@@ -128,10 +128,8 @@ def requests(seconds: float) -> list[Steps]:
 
 
 def p99(outcome: Outcome, name: str, arrivals: list[Steps]) -> float:
-    """In ms. A request that was never served counts as ending with the run."""
-    ends = np.full(len(arrivals), outcome.end)
-    served = outcome.steps(name)[:, 1]
-    ends[: len(served)] = served
+    """In ms, from arrival."""
+    ends = outcome.ends(name, len(arrivals))
     return 1000 * float(np.percentile(ends - outcome.start - [request.at for request in arrivals], 99))
 
 

@@ -20,6 +20,7 @@ from gpuslice.sharing.quota import Quota
 OWED, EVEN, AHEAD = range(3)
 
 _LONGEST_STEP = 20 * MS
+_LONGEST_CYCLE = 200 * MS  # Of running and resting, for a slice at its limit.
 # How long a slice yields to nobody, once it has been kept waiting beside an idle GPU.
 _DISTRUST = SECOND
 
@@ -35,7 +36,8 @@ class _Account:
         self.allowance = saved
         self.rank = EVEN
         self.active = False
-        self.wanted_at = -NEVER
+        self.spent = False  # Its limit has shut its gate.
+        self.bursty_until = 0  # It has lately served short requests, and may again.
         # Guaranteed time lost to others' kernels while it had work on the GPU.
         self.shortfall = 0
         self.stranded = 0  # For how long it has been waiting beside an idle GPU.
@@ -72,14 +74,13 @@ class Adaptive:
 
     def step(self, now: int, uses: Mapping[str, Use]) -> dict[str, Gate]:
         elapsed, self._stepped_at = now - self._stepped_at, now
-        # On a grid, so that the slices of a job that spans GPUs are let go together.
         self.due = now - now % self._period + self._period
         accounts = self._accounts
         gpu_idled = 2 * sum(use.charge for use in uses.values()) < elapsed
-        guarantees = service = recent = 0
+        guarantees = service = bursty = 0
         for name, account in accounts.items():
             self._book(account, uses[name], now, elapsed, gpu_idled)
-            recent += now - account.wanted_at < self._settings.window
+            bursty += now < account.bursty_until
             if account.active:
                 guarantees += account.compute
                 service += account.compute * account.service
@@ -89,22 +90,23 @@ class Adaptive:
         for account in accounts.values():
             self._rank(account)
             shorted |= account.shortfall > self._settings.max_quota
-        return {name: self._gate(account, now, shorted, recent) for name, account in accounts.items()}
+        return {name: self._gate(account, now, shorted, bursty) for name, account in accounts.items()}
 
     def _book(self, account: _Account, use: Use, now: int, elapsed: int, gpu_idled: bool) -> None:
         settings, charge = self._settings, use.charge
-        account.wanted_at = now if use.wanting_now else use.idle_since
-        account.active = now - account.wanted_at < settings.max_quota
+        account.active = use.wanting_now > 0 or now - use.idle_since < settings.max_quota
         account.service += charge * 100 // account.compute
         if charge or use.bursts:
             account.quota.follow(use)
+            if use.bursts and min(use.bursts) < settings.max_quota:
+                account.bursty_until = now + settings.window
 
         # Time in which it had nothing queued was its own to use, and counts as had.
         lost = elapsed * account.compute // 100 - charge - (elapsed - use.busy)
         account.shortfall = account.shortfall + lost if account.active and account.shortfall > -lost else 0
 
         # Ranks rest on hints that tenants write. One that lies must not keep the GPU idle.
-        if gpu_idled and use.wanting_now and not use.busy and account.allowance >= 0:
+        if gpu_idled and use.wanting_now and not use.busy and not account.spent:
             account.stranded += elapsed
             if account.stranded > settings.max_quota // 2:
                 account.distrusts_until = now + _DISTRUST
@@ -133,25 +135,31 @@ class Adaptive:
             account.rank = AHEAD if far_ahead or (account.rank == AHEAD and lag < 0) else EVEN
             account.shortfall = 0
 
-    def _gate(self, account: _Account, now: int, shorted: bool, recent: int) -> Gate:
+    def _gate(self, account: _Account, now: int, shorted: bool, bursty: int) -> Gate:
         settings = self._settings
         rank = OWED if now < account.distrusts_until else account.rank
-        # Queues are short where they would delay someone, and long where only speed is at stake.
-        if recent > (now - account.wanted_at < settings.window):
+        # Queues are short where they would delay someone's requests. Elsewhere they are long enough to
+        # keep the GPU fed while the program waits for a CPU.
+        if bursty > (now < account.bursty_until):
             depth = settings.min_quota // 5
         else:
-            depth = settings.min_quota // 2 if len(self._accounts) > 1 else settings.max_quota
+            depth = settings.min_quota * 3 // 4 if len(self._accounts) > 1 else settings.max_quota
         if shorted and rank == AHEAD:
             return Gate(0, rank, depth)
         if account.limit == 100:
             return Gate(NEVER, rank, depth)
 
-        allowance, step = account.allowance, self.due - now
-        token = allowance + step * account.limit // 100
-        if token >= step:
-            return Gate(now + allowance * 100 // (100 - account.limit), rank, min(depth, allowance))
-        rescue = allowance > -settings.max_quota
-        return Gate(now + token if token > 0 else 0, rank, settings.min_quota // 10, rescue)
+        # It may spend now all that it will have earned by the end of its cycle. Cycles are long enough for
+        # a whole token, and lie on a grid, so that the ranks of a job that spans GPUs run and rest together.
+        cycle = min(settings.min_quota * 100 // account.limit, _LONGEST_CYCLE) // self._period * self._period
+        token = account.allowance + (cycle - now % cycle) * account.limit // 100
+        account.spent = token <= 0
+        return Gate(
+            0 if account.spent else now + token,
+            rank,
+            min(depth, settings.min_quota // 2),
+            rescue=-settings.max_quota < token < cycle,
+        )
 
 
 def _slide_window(account: _Account, charge: int, now: int, window: int) -> None:

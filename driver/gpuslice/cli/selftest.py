@@ -1,0 +1,61 @@
+"""`gpuslice selftest`."""
+
+from typing import Annotated
+
+import typer
+
+from gpuslice.api.errors import BadInput, GpusliceError
+
+app = typer.Typer()
+
+_COLOURS = {"pass": "green", "fail": "red", "skip": "yellow", "info": None}
+
+
+@app.command("selftest")
+def selftest(
+    gpu: Annotated[
+        str | None, typer.Option(metavar="INDEX|UUID", help="Which GPU.", show_default="the first idle one")
+    ] = None,
+    mock: Annotated[str | None, typer.Option(metavar="SPEC", help="Use mock GPUs, such as 1xA100.")] = None,
+    seconds: Annotated[float, typer.Option(help="How long each rate is measured for.")] = 5,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the results as JSON.")] = False,
+) -> None:
+    """Check that slices hold on this machine's GPU. It needs no cluster and no root."""
+    import os
+    import sys
+    import tempfile
+    from contextlib import ExitStack
+    from pathlib import Path
+
+    if sys.platform != "linux":
+        raise BadInput("the selftest runs only on Linux")
+    if not 0.5 <= seconds <= 600:
+        raise BadInput(f"--seconds is {seconds:g}: give from 0.5 to 600")
+
+    import msgspec
+
+    from gpuslice.gpu import mock as mock_gpus
+    from gpuslice.gpu import nvml
+    from gpuslice.gpu.discovery import discover
+    from gpuslice.selftest import checks
+
+    results = []
+    with ExitStack() as stack:
+        environment = dict(os.environ)
+        if mock is not None:
+            state = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="gpuslice-selftest-")))
+            mock_gpus.create(state, mock)
+            mock_gpus.activate(state)
+            environment = mock_gpus.environment(state)
+        try:
+            stack.enter_context(nvml.opened())
+        except nvml.NvmlError as error:
+            raise GpusliceError(f"{error}. Without a GPU, try `gpuslice selftest --mock 1xA100`") from None
+        for check in checks.run(checks.choose(discover(), gpu), environment, seconds, mock is not None):
+            results.append(check)
+            verdict = typer.style(check.result.upper(), fg=_COLOURS[check.result])
+            typer.echo(f"{verdict}  {check.name}: {check.message}", err=as_json)
+    if as_json:
+        typer.echo(msgspec.json.encode(results).decode())
+    if failed := sum(check.result is checks.Verdict.FAIL for check in results):
+        raise GpusliceError(f"{failed} of the checks failed, so do not rely on slices on this GPU yet")

@@ -1,0 +1,138 @@
+"""`gpuslice run` and `gpuslice agent --standalone`, as a user meets them."""
+
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+from typer.testing import CliRunner
+
+from gpuslice.api.errors import BadInput
+from gpuslice.cli import agent, run
+from tests.shim.machine import GIB, GPUS, GPUSLICE, PUPPET, Machine, Puppet, eventually
+
+ALL = GPUS[0].profile.memory - GPUS[0].profile.reserved
+
+
+def finish(machine, *arguments, **options):
+    return subprocess.run(machine.run_command(*arguments), capture_output=True, text=True, **options)
+
+
+def started(machine, *arguments):
+    program = Puppet(machine.start(machine.run_command(*arguments, "--", *PUPPET)))
+    program("start()")
+    return program
+
+
+def test_the_commands_status_output_and_own_preload_are_its_own(machine):
+    script = 'echo "$LD_PRELOAD"; yes | head -1; exit 7'
+    done = finish(machine, "--", "sh", "-c", script, env=os.environ | {"LD_PRELOAD": "libm.so.6"})
+    assert (done.returncode, done.stderr) == (7, "")  # `yes` dies quietly only if SIGPIPE is not ignored.
+    assert done.stdout.startswith("libm.so.6:")
+
+
+def test_a_signal_reaches_the_command_and_the_slice_ends_with_it(machine):
+    program = started(machine, "--memory", "2Gi", "--compute", "20", "--limit", "50")
+    (use,) = machine.status().slices
+    assert (use.slice.memory, use.slice.compute, use.slice.limit, use.pids) == (
+        2 * GIB,
+        20,
+        50,
+        (program.pid,),
+    )
+    program.process.terminate()
+    assert program.process.wait() == -signal.SIGTERM
+    assert machine.status().slices == ()
+
+
+def test_a_missing_command_is_status_127(machine):
+    done = finish(machine, "--", "no-such-command")
+    assert done.returncode == 127 and "no-such-command" in done.stderr
+
+
+@pytest.mark.parametrize(
+    "how",
+    [
+        'os.execvp("env", ["env", "-i", *command])',
+        "subprocess.run(command, env={})",
+        'subprocess.run(command, env={"LD_PRELOAD": "libm.so.6"})',
+        "os.waitpid(os.posix_spawn(command[0], command, {}), 0)",
+    ],
+)
+def test_the_limit_survives_an_empty_environment(machine, how):
+    code = f"import os, subprocess; command = {list(PUPPET)!r}; {how}"
+    process = machine.start(machine.run_command("--memory", "1Gi", "--", sys.executable, "-c", code))
+    assert Puppet(process)("start()\nmemory()[1]") == GIB
+
+
+def test_slices_are_packed_tightly_and_never_overbooked(machine):
+    machine.add(40 * GIB, compute=60, gpu=1)
+    assert (
+        started(machine, "--memory", "1Gi", "--compute", "30")('os.environ["CUDA_VISIBLE_DEVICES"]')
+        == GPUS[1].uuid
+    )
+    assert started(machine)("memory()[1]") == ALL
+    done = finish(machine, "--memory", "1Gi", "--compute", "11", "--", "true")
+    assert done.returncode == 1 and "GPU 1 has" in done.stderr and "compute 10 left" in done.stderr
+
+
+def test_a_command_can_span_gpus_and_gets_all_of_them_or_none(machine):
+    both = "--memory", "1Gi", "--compute", "60", "--gpu", "0", "--gpu", GPUS[1].uuid
+    blocker = started(machine, "--memory", "1Gi", "--compute", "60", "--gpu", "1")
+    assert finish(machine, *both, "--", "true").returncode == 1
+    assert len(machine.status().slices) == 1
+    blocker.kill()
+    assert started(machine, *both)("start(1)\nmemory()[1]") == GIB
+
+
+@pytest.mark.slow
+def test_it_waits_for_an_agent_that_is_starting_and_outlives_its_restart(tmp_path):
+    machine = Machine(tmp_path / "new")
+    with subprocess.Popen(
+        machine.run_command("--memory", "2Gi", "--", *PUPPET),
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        text=True,
+    ) as process:
+        try:
+            machine.start_agent()
+            Puppet(process)("start()")
+            machine.agent.terminate()
+            assert machine.agent.wait() == 0
+            machine.start_agent()
+            eventually(lambda: [use.pids for use in machine.status().slices] == [(process.pid,)])
+        finally:
+            machine.kill_agent()
+
+
+@pytest.mark.slow
+def test_an_agent_with_no_driver_says_so_unless_kubernetes_is_still_installing_one(tmp_path):
+    command = [*GPUSLICE, "agent", "--state-dir", tmp_path, "--driver-root", tmp_path]
+    done = subprocess.run([*command, "--standalone"], capture_output=True, text=True)
+    assert done.returncode == 1 and "libnvidia-ml.so.1" in done.stderr and "Traceback" not in done.stderr
+    machine = Machine(tmp_path)
+    machine.agent = subprocess.Popen(command)
+    try:
+        eventually(machine.answers)
+        assert "--standalone" in finish(machine, "--", "true").stderr
+    finally:
+        machine.kill_agent()
+
+
+@pytest.mark.parametrize(
+    ("app", "arguments", "cause"),
+    [
+        (run.app, "--memory lots true", "not a quantity"),
+        (run.app, "--memory 2 true", "with its unit"),
+        (run.app, "--compute 50 --limit 20 true", "below --compute"),
+        (agent.app, "--max-quota 5", "--min-quota is 20"),
+        (agent.app, "--max-quota nan", "--max-quota is nan"),
+        (agent.app, "--update-rate 1.5", "between 0 and 1"),
+        (agent.app, "--window-size 10", "ten times"),
+        (agent.app, "--policy fastest", "adaptive or kubeshare"),
+    ],
+)
+def test_bad_figures_are_refused_at_once(tmp_path, app, arguments, cause):
+    with pytest.raises(BadInput, match=cause):
+        CliRunner().invoke(app, ["--state-dir", str(tmp_path), *arguments.split()], catch_exceptions=False)
