@@ -1,5 +1,7 @@
 import json
 
+import pytest
+
 from gpuslice.api.decode import convert, decode
 from gpuslice.api.resource import ResourceClaim, ResourceClaimTemplate, ResourceSlice
 
@@ -31,3 +33,17 @@ def test_null_is_an_empty_list_but_opaque_parameters_are_kept_whole():
     ).spec.devices
     assert devices.requests == ()
     assert devices.config[0].opaque.parameters == {"unset": None}
+
+
+@pytest.mark.parametrize(
+    "value",
+    [b"[" * 5000 + b"]" * 5000, rb'"\ud800"', b'"\xff"', b"1e999", rb'{"\udc00": 1}'],
+    ids=lambda value: repr(value[:12]),
+)
+def test_unreadable_parameters_are_flagged_and_the_rest_of_the_claim_is_kept(value):
+    spec = {"devices": {"config": [{"opaque": {"driver": "d", "parameters": {"a": "HERE", "b": '\\"[{'}}}]}}
+    data = json.dumps({"spec": spec, "metadata": {"name": "after"}}).encode().replace(b'"HERE"', value)
+    claim = decode(data, ResourceClaim)
+    assert claim.metadata.name == "after"
+    assert claim.spec.devices.config[0].opaque.parameters["b"] == '\\"[{'
+    assert "opaque parameters" in claim.unknown_fields[0]

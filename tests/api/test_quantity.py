@@ -27,12 +27,15 @@ def test_quantities_are_read_exactly(text, value):
     assert parse_quantity(text) == value
 
 
-@pytest.mark.parametrize(
-    "text", ["", "Gi", "1GB", "1 Gi", "1K", "1gi", "1e99999999", "9" * 5000, "1\n", "nan"]
-)
+@pytest.mark.parametrize("text", ["", "Gi", "1GB", "1 Gi", "1K", "1gi", "9" * 5000, "1\n", "nan"])
 def test_anything_else_is_refused_with_an_example(text):
     with pytest.raises(BadInput, match="10Gi"):
         parse_quantity(text)
+
+
+def test_an_absurd_exponent_that_kubernetes_accepts_is_cut_off_not_computed():
+    assert 10**1000 < parse_quantity("1e999999999") < 10**2000
+    assert parse_quantity("1e-999999999") == Fraction(1, 10**9)
 
 
 def test_rounding_is_upwards():

@@ -6,6 +6,7 @@ import pytest
 
 from gpuslice.api.names import CLAIM_FINALIZER
 from tests.controller.manifests import (
+    NIC_DRIVER,
     claim,
     device_class,
     nic_class,
@@ -21,6 +22,11 @@ pytestmark = [pytest.mark.cluster, pytest.mark.slow, pytest.mark.usefixtures("co
 QUARTER = template("quarter", request(memory="4Gi", compute=25))
 HALF = template("half", request(memory="4Gi", compute=50))
 WHOLE = template("whole", request())
+
+
+@pytest.fixture(scope="module")
+def plane(start_plane):
+    return start_plane(feature_gates={"DRADeviceTaints": True, "DRAExtendedResource": True})
 
 
 def test_small_slices_share_one_gpu_and_leave_the_others_empty(tenant, add_hollow_nodes):
@@ -170,6 +176,51 @@ def test_a_gpu_goes_where_the_pods_other_claim_can_be_met(tenant, add_hollow_nod
 
     assert tenant.bound("both") == "hollow-3"
     assert "AllocationTakenBack" not in tenant.events("both")
+
+
+def test_objects_that_kubernetes_stores_and_few_can_read_stop_no_one_else(tenant, add_hollow_nodes):
+    add_hollow_nodes(gpus="1xL4")
+    hard = {"deep": "[" * 3000 + "]" * 3000, "text": r'"\ud800"'}
+    for name, value in hard.items():
+        config = [{"opaque": {"driver": "other.example.com", "parameters": {"value": "HERE"}}}]
+        body = json.dumps(claim(name, request(memory="1Gi"), config=config)).replace('"HERE"', value)
+        path = f"/apis/resource.k8s.io/v1/namespaces/{tenant.namespace}/resourceclaims"
+        tenant.plane.kubectl("create", "--raw", path, "--filename=-", stdin=body)
+        tenant.apply(pod(name, claims=[name]))
+        assert "opaque parameters" in tenant.event(name, "UnknownField")
+    tenant.apply(pod("vast", cpu="1e1002", nodeName="elsewhere"), QUARTER, pod("fine", "quarter"))
+    tenant.bound("fine")
+
+
+def test_a_device_taint_rule_keeps_claims_off_a_gpu_until_it_is_deleted(tenant, add_hollow_nodes):
+    add_hollow_nodes(gpus="2xL4")
+    selector = {"deviceClassName": "gpuslice.dev", "pool": "hollow-0", "device": "gpu-0"}
+    spec = {"deviceSelector": selector, "taint": {"key": "example.com/sick", "effect": "NoSchedule"}}
+    rule = {"apiVersion": "resource.k8s.io/v1alpha3", "kind": "DeviceTaintRule", "metadata": {"name": "sick"}}
+    tenant.plane.apply(rule | {"spec": spec})
+    tenant.apply(WHOLE, pod("first", "whole"))
+    tenant.bound("first")
+    tenant.apply(pod("second", "whole"))
+    assert "taint" in tenant.event("second", "NoFit")
+    assert [result["device"] for result in tenant.results()] == ["gpu-1"]
+
+    tenant.plane.kubectl("delete", "devicetaintrule", "sick")
+    tenant.bound("second")
+
+
+def test_an_extended_resource_that_another_drivers_class_backs_is_left_to_kube_scheduler(
+    tenant, add_hollow_nodes
+):
+    add_hollow_nodes(gpus="1xL4")
+    backed = device_class(
+        "backed", f'device.driver == "{NIC_DRIVER}"', extendedResourceName="example.com/nic"
+    )
+    tenant.plane.apply(backed, nic_slice("hollow-0"))
+    both = pod("both", "quarter")
+    both["spec"]["containers"][0]["resources"]["limits"] = {"example.com/nic": "1"}
+    tenant.apply(QUARTER, both)
+    tenant.bound("both")
+    assert {result["driver"] for result in tenant.results()} == {"gpuslice.dev", NIC_DRIVER}
 
 
 def test_each_mistake_is_named_on_its_own_pod_and_disturbs_no_other(tenant, add_hollow_nodes):

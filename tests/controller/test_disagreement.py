@@ -18,7 +18,7 @@ pytestmark = [pytest.mark.cluster, pytest.mark.slow, pytest.mark.usefixtures("co
 WHOLE = template("whole", request())
 
 
-def allocate_by_hand(tenant, name, node, *, as_leader=True, term=None, reserved_for=()):
+def allocate_by_hand(tenant, name, node, *, as_leader=True, terms_ago=0, reserved_for=()):
     """Writes 60% of the node's first GPU into the claim."""
     result = {"request": "gpu", "driver": "gpuslice.dev", "pool": node, "device": "gpu-0"}
     result |= {"shareID": str(uuid.uuid4()), "consumedCapacity": {"memory": "1Gi", "compute": "60"}}
@@ -33,7 +33,8 @@ def allocate_by_hand(tenant, name, node, *, as_leader=True, term=None, reserved_
         "allocation": {"devices": {"results": [result]}, "nodeSelector": selector},
         "reservedFor": consumers,
     }
-    manager = f"gpuslice/{term or tenant.until(lambda: holder(tenant), 'a leader')}"
+    lease = tenant.until(lambda: held_lease(tenant), "a leader")
+    manager = f"gpuslice/{lease['metadata']['uid']}/{lease['spec']['leaseTransitions'] - terms_ago}"
     kubeconfig = tenant.plane.kubeconfig_for(NAMESPACE, CONTROLLER) if as_leader else tenant.plane.kubeconfig
 
     async def write():
@@ -45,10 +46,9 @@ def allocate_by_hand(tenant, name, node, *, as_leader=True, term=None, reserved_
     asyncio.run(write())
 
 
-def holder(tenant):
-    return next(
-        (lease["spec"].get("holderIdentity") for lease in tenant.plane.get("leases", "-n", NAMESPACE)), None
-    )
+def held_lease(tenant):
+    leases = tenant.plane.get("leases", "-n", NAMESPACE)
+    return next((lease for lease in leases if lease["spec"].get("holderIdentity")), None)
 
 
 def pod_with_an_unbound_volume(tenant):
@@ -136,8 +136,8 @@ def test_the_fence_refuses_everyone_but_the_current_leader(tenant):
     tenant.apply(claim("mine", request(memory="1Gi")))
     with pytest.raises(ApiError, match="only the gpuslice controller allocates"):
         allocate_by_hand(tenant, "mine", "any", as_leader=False)
-    with pytest.raises(ApiError, match="does not hold the Lease"):
-        allocate_by_hand(tenant, "mine", "any", term="deposed")
+    with pytest.raises(ApiError, match="no longer holds the Lease"):
+        allocate_by_hand(tenant, "mine", "any", terms_ago=1)
     assert not tenant.results()
 
 
@@ -177,6 +177,19 @@ def test_an_excess_left_by_two_leaders_is_undone_and_the_running_pod_is_spared(t
     tenant.until(lambda: not tenant.results("late"), "the excess to be undone")
     assert tenant.results("running")
     assert list(tenant.nodes()) == ["running"]
+
+
+def test_of_an_excess_that_is_all_bound_the_newest_pod_is_evicted(tenant, add_hollow_nodes):
+    add_hollow_nodes(gpus="1xL4", start_pods=False)
+    tenant.apply(*(claim(name, request(memory="1Gi", compute=60)) for name in ("early", "late")))
+    tenant.apply(pod("early", claims=["early"]))
+    tenant.bound("early")
+    tenant.apply(pod("late", claims=["late"], nodeName="hollow-0"))
+    tenant.event("late", "NoFit")
+
+    allocate_by_hand(tenant, "late", "hollow-0", reserved_for=["late"])
+    assert "overbooked" in tenant.event("late", "EvictedWithoutGPU")
+    tenant.until(lambda: list(tenant.nodes()) == ["early"] and not tenant.results("late"), "the excess to go")
 
 
 def test_a_pod_whose_second_claim_is_refused_keeps_neither(tenant, add_hollow_nodes):

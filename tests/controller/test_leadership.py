@@ -6,11 +6,12 @@ import os
 import random
 import signal
 import threading
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 
 import pytest
 
+from gpuslice.api.names import GATE
 from gpuslice.controller import certificate
 from gpuslice.controller.allocator import Allocator
 from gpuslice.controller.choice import Settings
@@ -19,7 +20,8 @@ from gpuslice.kube.client import connect
 from gpuslice.kube.errors import Unavailable
 from gpuslice.kube.lease import Election
 from gpuslice.sandbox.chart import CONTROLLER, NAMESPACE, install_without_pods, local_controller
-from tests.controller.manifests import NIC_DRIVER, nic_class, nic_slice, pod, request, template
+from gpuslice.sandbox.cluster import CommandFailed
+from tests.controller.manifests import NIC_DRIVER, claim, nic_class, nic_slice, pod, request, template
 
 pytestmark = [pytest.mark.cluster, pytest.mark.slow]
 
@@ -45,6 +47,43 @@ def test_without_a_controller_only_gpu_pods_wait_and_a_new_one_knows_what_is_tak
         tenant.bound("during-1")
         tenant.event("during-2", "NoFit")
     assert list(tenant.slices_per_gpu().values()) == [2]
+
+
+def test_a_new_leader_finishes_what_the_last_left_in_flight(plane, tenant, add_hollow_nodes):
+    add_hollow_nodes(prefix="large", gpus="2xA100", cpu="4", start_pods=False)
+    add_hollow_nodes(prefix="small", gpus="1xL4", start_pods=False)
+    with local_controller(plane):
+        tenant.apply(template("big", request(memory="30Gi")))
+        tenant.apply(*(pod(name, "big", cpu=2, schedulerName="by-hand") for name in ("slow", "stray")))
+        tenant.until(lambda: len(tenant.results()) == 2, "both allocations")
+
+    tenant.bind("stray", "small-0")
+    urgent = {"apiVersion": "scheduling.k8s.io/v1", "kind": "PriorityClass", "metadata": {"name": "urgent"}}
+    plane.apply(urgent | {"value": 100})
+    tenant.apply(pod("urgent", "big", cpu=3, priorityClassName="urgent", schedulingGates=[{"name": GATE}]))
+    with local_controller(plane):
+        assert "cpu" in tenant.event("urgent", "NoFit"), "the unbound pod still holds its CPU"
+        tenant.event("stray", "EvictedWithoutGPU")
+
+
+def test_pods_are_allocated_after_the_chart_is_removed_and_installed_again(plane, tenant, add_hollow_nodes):
+    add_hollow_nodes(gpus="1xL4")
+    with local_controller(plane):
+        tenant.apply(HALF, pod("before", "half"))
+        tenant.bound("before")
+
+    plane.kubectl("delete", "validatingadmissionpolicies,validatingadmissionpolicybindings", "--all")
+    two = claim("two", request(count=2, memory="1Gi"))
+
+    def policies_gone():
+        with suppress(CommandFailed):
+            return tenant.kubectl("create", "--dry-run=server", "--filename=-", stdin=json.dumps(two))
+
+    tenant.until(policies_gone, "the API server to drop the policies")
+    with local_controller(plane):
+        tenant.until(lambda: not policies_gone(), "the API server to take up the policies")
+        tenant.apply(pod("after", "half"))
+        tenant.bound("after")
 
 
 def test_a_paused_leader_is_replaced_and_overbooks_nothing_when_it_wakes(plane, tenant, add_hollow_nodes):
@@ -136,7 +175,7 @@ def bad_network(client):
 
 def test_late_watches_and_lost_replies_overbook_nothing(plane, tenant, add_hollow_nodes):
     add_hollow_nodes(count=2, gpus="4xL4")
-    gate = [{"name": "gpuslice.dev/allocation"}]
+    gate = [{"name": GATE}]
     fullest = []
 
     def settled():

@@ -83,6 +83,16 @@ def test_a_pod_made_again_under_its_name_goes_to_the_back():
     assert drain(line) == ["b", "a"]
 
 
+def test_constant_churn_does_not_starve_the_back_of_a_long_line():
+    line, seen = line_of(*(f"pod-{number:04}" for number in range(1000))), []
+    while "pod-0999" not in seen and len(seen) < 2000:
+        seen.append(line.take(0))
+        line.park(seen[-1], seen[-1], "NoFit", Change.DEVICE_FREED)
+        line.stir(Change.DEVICE_FREED)
+    assert "pod-0999" in seen
+    assert line.take(0) == "pod-0000", "and the changes are not forgotten"
+
+
 @given(st.lists(st.tuples(st.sampled_from(["arrive", "free", "cancel"]), st.integers(1, 4)), max_size=60))
 def test_sleeping_starts_the_same_pods_as_trying_everyone_every_time(steps):
     line, sizes, waiting, room = Line(), {}, [], 0

@@ -151,13 +151,13 @@ async def test_one_candidate_leads_at_a_time_and_hands_over_when_it_stops(client
         async with running(campaign("second")):
             first.cancel()
             await until(lambda: len(terms) == 2)
-            assert (await client.get(LEASES, "lease", namespace)).spec.holder_identity == terms[1]
+            lease = await client.get(LEASES, "lease", namespace)
+            assert lease.spec.holder_identity.startswith("second_")
 
             usurp = {"spec": {"holderIdentity": "usurper", "leaseDurationSeconds": 1}}
             await client.patch(LEASES, "lease", usurp, namespace)
             await until(lambda: len(terms) == 3)
-    assert [term.partition("_")[0] for term in terms] == ["first", "second", "second"]
-    assert terms[1] != terms[2]
+    assert terms == [f"{lease.metadata.uid}/{number}" for number in (1, 2, 3)]
     assert not (await client.get(LEASES, "lease", namespace)).spec.holder_identity
 
 

@@ -6,17 +6,38 @@ from typing import Any, TypeVar, cast
 
 import msgspec
 
+from gpuslice.api.defuse import DEEPEST, UNREADABLE, defuse
 from gpuslice.api.meta import Metadata, Object, Struct
 from gpuslice.api.resource import Audited
 
 T = TypeVar("T", bound=Object)
+S = TypeVar("S")
 
 
 def decode(data: bytes | msgspec.Raw, kind: type[T]) -> T:
     """Raises `msgspec.ValidationError`, whose message gives the path of a field of the wrong type."""
-    if issubclass(kind, Audited):
-        return convert(msgspec.json.decode(data), kind)
-    return msgspec.json.decode(data, type=kind)
+    if not issubclass(kind, Audited):
+        return decode_json(data, kind)
+    plain, read = _read(data, dict[str, Any])
+    typed = convert(plain, kind)
+    if UNREADABLE.encode() in bytes(read):  # Perhaps since its list or its watch event was read.
+        problem = f"opaque parameters with invalid text or numbers, or over {DEEPEST} levels deep"
+        return msgspec.structs.replace(typed, unknown_fields=(*typed.unknown_fields, problem))
+    return typed
+
+
+def decode_json(data: bytes | msgspec.Raw, shape: type[S]) -> S:
+    """Reads any JSON that the API server sends, whatever a tenant has put in it."""
+    return _read(data, shape)[0]
+
+
+def _read(data: bytes | msgspec.Raw, shape: type[S]) -> tuple[S, bytes | msgspec.Raw]:
+    """Also returns the JSON that was read in the end."""
+    try:
+        return msgspec.json.decode(data, type=shape), data
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        data = defuse(bytes(data))
+        return msgspec.json.decode(data, type=shape), data
 
 
 def convert(plain: dict[str, Any], kind: type[T]) -> T:

@@ -15,8 +15,10 @@ GIB = 1 << 30
 
 _BINARY = {"Ei": 1 << 60, "Pi": 1 << 50, "Ti": 1 << 40, "Gi": GIB, "Mi": MIB, "Ki": 1 << 10}
 _DECIMAL = {"n": -9, "u": -6, "m": -3, "": 0, "k": 3, "M": 6, "G": 9, "T": 12, "P": 15, "E": 18}
-_FORM = re.compile(r"([+-]?)([0-9]+\.?[0-9]*|\.[0-9]+)(?:([KMGTPE]i)|[eE]([+-]?[0-9]{1,3})|([numkMGTPE]?))")
-_LONGEST = 128
+_FORM = re.compile(r"([+-]?)([0-9]+\.?[0-9]*|\.[0-9]+)(?:([KMGTPE]i)|[eE]([+-]?[0-9]{1,19})|([numkMGTPE]?))")
+_LONGEST = 1024
+# Kubernetes takes any exponent. Beyond this one a value is only very large, or rounds to a billionth.
+_WIDEST_EXPONENT = 1100
 _NANO = 10**9
 
 
@@ -27,11 +29,14 @@ def parse_quantity(quantity: Quantity) -> Fraction:
     form = _FORM.fullmatch(text) if len(text) <= _LONGEST else None
     if form is None:
         raise BadInput(
-            f"{text[:_LONGEST]!r} is not a quantity: write a number with an optional suffix, "
+            f"{text[:80]!r} is not a quantity: write a number with an optional suffix, "
             "such as 25, 512Mi or 10Gi"
         )
     sign, number, binary, exponent, decimal = form.groups()
-    scale = _BINARY[binary] if binary else Fraction(10) ** (int(exponent) if exponent else _DECIMAL[decimal])
+    power = (
+        max(-_WIDEST_EXPONENT, min(int(exponent), _WIDEST_EXPONENT)) if exponent else _DECIMAL[decimal or ""]
+    )
+    scale = _BINARY[binary] if binary else Fraction(10) ** power
     value = Fraction(math.ceil(Fraction(number) * scale * _NANO), _NANO)
     return -value if sign == "-" else value
 

@@ -186,6 +186,25 @@ class ClaimSpec(Struct, frozen=True, kw_only=True):
     devices: DeviceClaim = DeviceClaim()
 
 
+class TaintSelector(Struct, frozen=True, kw_only=True):
+    """Only Kubernetes 1.34 has the last two."""
+
+    driver: str | None = None
+    pool: str | None = None
+    device: str | None = None
+    device_class_name: str | None = None
+    selectors: tuple[Selector, ...] = ()
+
+
+class TaintRuleSpec(Struct, frozen=True, kw_only=True):
+    device_selector: TaintSelector | None = None
+    taint: Taint
+
+
+class DeviceTaintRule(Object, frozen=True, kw_only=True):
+    spec: TaintRuleSpec
+
+
 # What they were given.
 
 

@@ -19,7 +19,7 @@ from gpuslice.controller.docket import Case, Docket
 from gpuslice.controller.explain import Explainer
 from gpuslice.controller.gates import is_gated, is_held_by_others
 from gpuslice.controller.line import Change
-from gpuslice.controller.needs import Needs, needs_of, serves, spare_claims
+from gpuslice.controller.needs import Needs, is_reserved, needs_of, serves, spare_claims
 from gpuslice.controller.reasons import Reason, Why
 from gpuslice.controller.recovery import recover
 from gpuslice.controller.sweep import Sweeper
@@ -34,6 +34,7 @@ from gpuslice.scheduling.outcomes import Invalid, NoFit, Placed
 log = logging.getLogger(__name__)
 
 _WRITES_AT_ONCE = 32
+_BUG = Why(Reason.BUG, "the gpuslice controller failed on this pod: see its log")
 
 
 class Allocator:
@@ -50,7 +51,7 @@ class Allocator:
     async def run(self) -> None:
         async with self._tasks as tasks:
             await self.view.start(tasks)
-            recover(self.view, self._settings.drivers)
+            await recover(self.view, self._settings.drivers)
             tasks.create_task(self._events.run())
             tasks.create_task(self._explainer.run())
             tasks.create_task(Sweeper(self.view, self._writer, self._events, self._settings.drivers).run())
@@ -61,11 +62,13 @@ class Allocator:
         while True:
             async with self._slots:  # Decide only when the answer can be written at once.
                 case = await self.docket.next()
+            started = time.thread_time()
             try:
                 self.consider(case)
             except Exception:  # A bug that one pod provokes must not stop all the others.
                 log.exception("could not decide on pod %s", case.pod.key)
-                self._retry(case, Why(Reason.BUG, "the gpuslice controller failed on this pod: see its log"))
+                self._retry(case, _BUG)
+            self.docket.charge(case.pod.metadata.namespace, time.thread_time() - started)
             await asyncio.sleep(0)
 
     def consider(self, case: Case) -> None:
@@ -140,6 +143,10 @@ class Allocator:
         """Gives up on a node that kube-scheduler refused. True until the pod may be placed again."""
         pod, handover, now = case.pod, case.handover, self.docket.now()
         if pod.spec.node_name:
+            # It may have been an earlier leader that placed it elsewhere.
+            handover.begun |= any(
+                is_reserved(c, pod) and not serves(c, pod.spec.node_name) for c in needs.ours
+            )
             return False
         if handover.node:
             self.view.withdraw(pod)
@@ -157,11 +164,7 @@ class Allocator:
             case.observed = True
             cluster.observe(pod, needs.ours)
         avoid = () if pod.spec.node_name else case.handover.nodes_to_avoid(self.docket.now())
-        started = time.thread_time()
-        outcome = choose(cluster, pod, needs, self._settings, avoid)
-        if not isinstance(outcome, Placed):
-            self.docket.charge(pod.metadata.namespace, time.thread_time() - started)
-        return outcome
+        return choose(cluster, pod, needs, self._settings, avoid)
 
     def _wait_for_room(self, case: Case, needs: Needs, outcome: NoFit | Invalid) -> None:
         """A waiting pod holds nothing, if we can help it."""
@@ -174,11 +177,13 @@ class Allocator:
             self._write(case, partial(self._evict, pod, why))
         elif handover.avoid:
             self._explainer.explain(pod, Why(why.reason, f"{why.message} Last time, {handover.complaint}"))
-            self.docket.line.park(pod.key, pod.metadata.uid, why.reason, what_could_help(pod, outcome))
+            self.docket.line.park(pod.key, pod.metadata.uid, why.reason, what_could_help(outcome))
             self.docket.line.wake_at(pod.key, handover.forgive_later(self.docket.now()))
         else:
             self._explainer.explain(pod, why)
-            self.docket.line.park(pod.key, shape_of(pod, needs), why.reason, what_could_help(pod, outcome))
+            self.docket.line.park(
+                pod.key, shape_of(pod, needs, outcome), why.reason, what_could_help(outcome)
+            )
 
     def _write(self, case: Case, work: Callable[[], Awaitable[None]]) -> None:
         async def write() -> None:
@@ -189,6 +194,9 @@ class Allocator:
             except ApiError as error:
                 log.info("pod %s: %s", case.pod.key, error)
                 self._retry(case, None if is_old_news(error) else Why(Reason.WRITE_REFUSED, str(error)))
+            except Exception:
+                log.exception("could not write the decision on pod %s", case.pod.key)
+                self._retry(case, _BUG)
             case.writing = False
             self.docket.wake(case.pod.key)
 

@@ -12,9 +12,11 @@ from gpuslice.controller.handover import Handover
 from gpuslice.controller.line import Change, Line
 
 _LONGEST_RETRY = 30.0
-# A namespace whose fruitless decision cost more CPU than this sits out, so that it gets a tenth of our time.
-_COSTLY_SECONDS = 0.05
-_SIT_OUT = 9
+# CPU time beyond an ordinary decision's is its namespace's debt. With enough of it the namespace sits out,
+# so that costly claims get a quarter of our time at most.
+_ORDINARY_SECONDS = 0.02
+_MOST_DEBT = 0.25
+_SIT_OUT = 3
 
 
 @dataclass(slots=True)
@@ -38,6 +40,7 @@ class Docket:
         self._on_close = on_close
         self._cases: dict[str, Case] = {}
         self._arrivals = count()
+        self._debts: dict[str, float] = {}
         self._benched: dict[str, float] = {}
         self._news = asyncio.Event()
 
@@ -73,9 +76,13 @@ class Docket:
         self.wake(case.pod.key)
 
     def charge(self, namespace: str, seconds: float) -> None:
-        """Notes CPU time spent on a pod that went nowhere."""
-        if seconds > _COSTLY_SECONDS:
-            self._benched[namespace] = self.now() + seconds * _SIT_OUT
+        """Notes the CPU time that one decision took."""
+        if seconds > _ORDINARY_SECONDS:
+            debt = self._debts.pop(namespace, 0.0) + seconds - _ORDINARY_SECONDS
+            if debt > _MOST_DEBT:
+                self._benched[namespace] = self.now() + debt * _SIT_OUT
+            else:
+                self._debts[namespace] = debt
 
     def pod_changed(self, old: Pod | None, new: Pod | None) -> None:
         if new is None or not _awaits_start(new):

@@ -23,6 +23,8 @@ class Change(Flag):
 Rank = tuple[object, ...]
 _Entry = tuple[Rank, str]
 
+_RESTART_WITHIN = 200
+
 
 @dataclass(slots=True)
 class _Group:
@@ -43,6 +45,8 @@ class Line:
         self._groups: dict[Hashable, _Group] = {}
         self._shape_of: dict[str, Hashable] = {}
         self._sleepers: dict[Change, set[Hashable]] = {change: set() for change in Change}
+        self._stirred = Change(0)
+        self._parked_this_pass = 0
         # Awake groups that have lost a member. If it comes straight back, they fall asleep again instead.
         self._next_up: list[_Group] = []
 
@@ -84,6 +88,11 @@ class Line:
             if self._alarm_of.get(key) == when:
                 del self._alarm_of[key]
                 self.wake(key)
+        if not self._queued:
+            self._parked_this_pass = 0
+        # A change sends us back to the front, but not for ever, or in a long line the back would never be reached.
+        if self._stirred and self._parked_this_pass < _RESTART_WITHIN:
+            self._wake_sleepers()
         while self._ready:
             rank, key = heapq.heappop(self._ready)
             if key in self._queued and self._ranks[key] == rank:
@@ -103,6 +112,7 @@ class Line:
             for _, member in group.members:
                 self.wake(member)
         group.awake = False
+        self._parked_this_pass += 1
         insort(group.members, (self._ranks[key], key))
         self._shape_of[key] = shape
         for change, sleepers in self._sleepers.items():
@@ -112,11 +122,16 @@ class Line:
                 sleepers.discard(shape)
 
     def stir(self, change: Change) -> None:
-        sleepers = self._sleepers[change]
-        while sleepers:
-            group = self._groups[sleepers.pop()]
-            group.awake = True
-            self.wake(group.members[0][1])
+        self._stirred |= change
+
+    def _wake_sleepers(self) -> None:
+        for change in self._stirred:
+            sleepers = self._sleepers[change]
+            while sleepers:
+                group = self._groups[sleepers.pop()]
+                group.awake = True
+                self.wake(group.members[0][1])
+        self._stirred = Change(0)
 
     def _unpark(self, key: str) -> None:
         if key not in self._shape_of:

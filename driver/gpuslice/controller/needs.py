@@ -58,6 +58,10 @@ def serves(claim: ResourceClaim, node: str) -> bool:
     return allocation is not None and allocation.node_name in (None, node)
 
 
+def is_reserved(claim: ResourceClaim, pod: Pod) -> bool:
+    return any(consumer.uid == pod.metadata.uid for consumer in claim.status.reserved_for)
+
+
 def spare_claims(pod: Pod, needs: Needs, view: View, *, once_bound: bool) -> list[ResourceClaim]:
     """The pod's allocated claims on which no other pod relies.
 

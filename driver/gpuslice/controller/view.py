@@ -4,22 +4,27 @@ Nothing here outlives a term. A new leader rebuilds it all from a list.
 """
 
 import asyncio
+import logging
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Protocol, TypeVar
 
 from msgspec.structs import replace
 
 from gpuslice.api.core import Pod
 from gpuslice.api.meta import Object
-from gpuslice.api.resource import Allocation, ResourceClaim
+from gpuslice.api.resource import Allocation, DeviceClass, DeviceTaintRule, ResourceClaim, ResourceSlice
 from gpuslice.controller.line import Change
 from gpuslice.kube import kinds
 from gpuslice.kube.client import Client
+from gpuslice.kube.errors import ApiError, NotFound
 from gpuslice.kube.informer import Informer
 from gpuslice.scheduling.cluster import Cluster
+from gpuslice.scheduling.taint_rules import with_rules
 
 T = TypeVar("T", bound=Object)
+
+log = logging.getLogger(__name__)
 
 
 class Listener(Protocol):
@@ -34,7 +39,9 @@ class Listener(Protocol):
 class View:
     def __init__(self, client: Client, listener: Listener) -> None:
         self.cluster = cluster = Cluster()
+        self._client = client
         self._listener = listener
+        self._rules: Mapping[str, DeviceTaintRule] = {}
         self._users: defaultdict[str, set[str]] = defaultdict(set)  # Pod keys, by claim key.
         self.unreserved: set[str] = set()
         """The keys of claims that are allocated and reserved for no one."""
@@ -57,8 +64,8 @@ class View:
         )
         self.claims = Informer(client, kinds.CLAIMS, self._on_claim)
         self.templates = Informer(client, kinds.TEMPLATES)
-        self.classes = books(kinds.CLASSES, cluster.set_class, cluster.remove_class)
-        self.slices = books(kinds.SLICES, cluster.set_slice, cluster.remove_slice)
+        self.classes = books(kinds.CLASSES, self._set_class, cluster.remove_class)
+        self.slices = books(kinds.SLICES, self._set_slice, cluster.remove_slice)
         self.nodes = books(kinds.NODES, nodes.set_node, nodes.remove_node)
         self._informers: tuple[Informer[Any], ...] = (
             *(self.pods, self.claims, self.templates, self.classes, self.slices, self.nodes),
@@ -69,9 +76,13 @@ class View:
 
     async def start(self, tasks: asyncio.TaskGroup) -> None:
         """Returns once everything has been listed. Nothing may be decided before."""
-        for informer in self._informers:
+        informers = self._informers
+        if kind := await self._served(kinds.TAINT_RULES):
+            rules = Informer(self._client, kind, lambda old, new: self._apply_rules())
+            self._rules, informers = rules.objects, (*informers, rules)
+        for informer in informers:
             tasks.create_task(informer.run())
-        for informer in self._informers:
+        for informer in informers:
             await informer.synced.wait()
 
     def users(self, claim: ResourceClaim) -> list[Pod]:
@@ -97,6 +108,12 @@ class View:
         self._promised.add(claim.metadata.uid)
         self.cluster.set_claim(replace(claim, status=replace(claim.status, allocation=allocation)))
 
+    def is_current(self, claim: ResourceClaim) -> bool:
+        """Whether nothing later is known of it, and no decision on it is being written."""
+        known = self.claims.objects.get(claim.key)
+        same = known is not None and known.metadata.resource_version == claim.metadata.resource_version
+        return same and not self.is_promised(claim)
+
     def is_promised(self, claim: ResourceClaim) -> bool:
         return claim.metadata.uid in self._promised
 
@@ -110,6 +127,33 @@ class View:
             self.cluster.remove_claim(claim.metadata.uid)
             self._listener.cluster_changed(Change.DEVICE_FREED)
         self._listener.claim_changed(self._users.get(claim.key, ()))
+
+    async def _served(self, versions: Iterable[kinds.Kind[T]]) -> kinds.Kind[T] | None:
+        for kind in versions:
+            while True:
+                try:
+                    await self._client.list(kind)
+                    return kind
+                except NotFound:
+                    break
+                except ApiError as error:
+                    log.warning("looking for %s: %s", kind.plural, error)
+                    await asyncio.sleep(1)
+        return None
+
+    def _set_slice(self, resource_slice: ResourceSlice) -> bool:
+        return self.cluster.set_slice(with_rules(resource_slice, self._rules.values(), self.cluster.classes))
+
+    def _set_class(self, device_class: DeviceClass) -> bool:
+        changed = self.cluster.set_class(device_class)
+        if changed and self._rules:  # A rule may select by class.
+            self._apply_rules()
+        return changed
+
+    def _apply_rules(self) -> None:
+        for resource_slice in self.slices.objects.values():
+            self._set_slice(resource_slice)
+        self._listener.cluster_changed(Change.CATALOGUE)
 
     def _on_claim(self, old: ResourceClaim | None, new: ResourceClaim | None) -> None:
         claim = new or old

@@ -72,8 +72,12 @@ class Writer:
         """
         for claim in claims:
             allocation = claim.status.allocation
-            if await self._bound_user(claim, despite) or self._view.is_promised(claim) or allocation is None:
-                raise Conflict(f"ResourceClaim {claim.key} came into use before it could be taken back")
+            if (
+                await self._bound_user(claim, despite)
+                or not self._view.is_current(claim)
+                or allocation is None
+            ):
+                raise Conflict(f"ResourceClaim {claim.key} changed before it could be taken back")
             self._view.promise(claim, allocation)
             try:
                 cleared = await self._clear(claim)

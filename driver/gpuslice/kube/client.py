@@ -15,7 +15,7 @@ import aiohttp
 import msgspec
 
 from gpuslice import __version__
-from gpuslice.api.decode import decode
+from gpuslice.api.decode import decode, decode_json
 from gpuslice.api.meta import Object
 from gpuslice.kube.credentials import Credentials, load_credentials
 from gpuslice.kube.errors import Unavailable, error_from
@@ -98,9 +98,7 @@ class Client:
         query = {"fieldSelector": fields, "labelSelector": labels, "limit": str(_PAGE)}
         items = []
         while True:
-            page = msgspec.json.decode(
-                await self.request("GET", kind.path(namespace), query=query), type=_Page
-            )
+            page = decode_json(await self.request("GET", kind.path(namespace), query=query), _Page)
             items += [item for raw in page.items or () if (item := _decode_or_log(raw, kind)) is not None]
             if not page.metadata.next:
                 return Listing(items, page.metadata.version)
@@ -176,7 +174,7 @@ class Client:
             async for chunk in response.content.iter_any():
                 *lines, rest = (rest + chunk).split(b"\n")
                 for line in lines:
-                    notice = msgspec.json.decode(line, type=_Notice)
+                    notice = decode_json(line, _Notice)
                     if notice.type == "ERROR":
                         raise error_from(f"watch {path}", bytes(notice.object))
                     item = None if notice.type == "BOOKMARK" else _decode_or_log(notice.object, kind)

@@ -77,11 +77,17 @@ class Informer(Generic[T]):
             return
         if old is not None and (new is None or new.metadata.uid != old.metadata.uid):
             del self.objects[key]
-            self._on_change(old, None)
+            self._tell(key, old, None)
             old = None
         if new is not None:
             self.objects[key] = new
+            self._tell(key, old, new)
+
+    def _tell(self, key: str, old: T | None, new: T | None) -> None:
+        try:
             self._on_change(old, new)
+        except Exception:  # Every restart would meet the same object, so it must not end the watch.
+            log.exception("could not take in %s %s", self._kind.name, key)
 
     async def _list(self) -> None:
         items, version = await self._client.list(self._kind, self._namespace, **self._selectors)

@@ -35,3 +35,8 @@ CLASSES = Kind(_DRA, "DeviceClass", "deviceclasses", resource.DeviceClass)
 SLICES = Kind(_DRA, "ResourceSlice", "resourceslices", resource.ResourceSlice)
 CLAIMS = Kind(_DRA, "ResourceClaim", "resourceclaims", resource.ResourceClaim)
 TEMPLATES = Kind(_DRA, "ResourceClaimTemplate", "resourceclaimtemplates", resource.ResourceClaimTemplate)
+# A cluster serves one of these, or none, according to its version and feature gates.
+TAINT_RULES = tuple(
+    Kind(f"resource.k8s.io/{version}", "DeviceTaintRule", "devicetaintrules", resource.DeviceTaintRule)
+    for version in ("v1", "v1beta2", "v1alpha3")
+)

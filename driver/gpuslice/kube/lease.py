@@ -1,8 +1,8 @@
 """Leader election on a Lease.
 
 A leader that is paused cannot know that it has been replaced, so two can overlap. Each spell of
-leadership therefore has a name of its own, its term, which is the Lease's holder: writes carry it,
-and the API server compares the two.
+leadership therefore has a term, `<the Lease's uid>/<its count of transitions>`: writes carry it, and the
+API server refuses one that the Lease has left behind.
 """
 
 import asyncio
@@ -57,21 +57,22 @@ class Election:
         When cancelled, or if `lead` fails, gives the Lease up so that the next leader need not wait.
         """
         while True:
-            term = f"{self._candidate[:100]}_{secrets.token_hex(4)}"
-            await self._acquire(term)
-            log.info("leading, as %s", term)
+            name = f"{self._candidate}_{secrets.token_hex(4)}"
+            lease = await self._acquire(name)
+            term = f"{lease.metadata.uid}/{lease.spec.lease_transitions}"
+            log.info("leading, as %s, in term %s", name, term)
             try:
                 async with asyncio.TaskGroup() as tasks:
                     tasks.create_task(lead(term))
-                    await self._keep(term)
+                    await self._keep(name)
             except* _Deposed:
                 log.warning("no longer leading: the Lease could not be renewed")
             finally:
                 with suppress(ApiError, TimeoutError):
                     async with asyncio.timeout(2):
-                        await self._renew(term, holder="")
+                        await self._renew(name, holder="")
 
-    async def _acquire(self, term: str) -> None:
+    async def _acquire(self, name: str) -> Lease:
         clock = asyncio.get_running_loop().time
         seen, since = "", clock()
         while True:
@@ -80,22 +81,21 @@ class Election:
                 if lease.metadata.resource_version != seen:
                     seen, since = lease.metadata.resource_version, clock()
                 expired = clock() - since >= lease.spec.lease_duration_seconds
-                if expired or lease.spec.holder_identity in ("", term):
+                if expired or lease.spec.holder_identity in ("", name):
                     spec = {
-                        "holderIdentity": term,
+                        "holderIdentity": name,
                         "leaseDurationSeconds": self._seconds,
                         "leaseTransitions": lease.spec.lease_transitions + 1,
                         "acquireTime": timestamp(),
                     }
-                    await self._write(lease, spec)
-                    return
+                    return await self._write(lease, spec)
             except Conflict:
                 pass  # Another candidate was quicker.
             except ApiError as error:
                 log.warning("campaigning: %s", error)
             await asyncio.sleep(self._interval)
 
-    async def _keep(self, term: str) -> NoReturn:
+    async def _keep(self, name: str) -> NoReturn:
         clock = asyncio.get_running_loop().time
         patience = self._seconds * 2 / 3  # We stop well before anyone else may start.
         with suppress(TimeoutError):
@@ -104,16 +104,16 @@ class Election:
                     await asyncio.sleep(self._interval)
                     started = clock()
                     try:
-                        if not await self._renew(term, holder=term):
+                        if not await self._renew(name, holder=name):
                             break
                         deadline.reschedule(started + patience)
                     except ApiError as error:
                         log.warning("renewing the Lease: %s", error)
         raise _Deposed
 
-    async def _renew(self, term: str, holder: str) -> bool:
+    async def _renew(self, name: str, holder: str) -> bool:
         lease = await self._read()
-        if lease.spec.holder_identity != term:
+        if lease.spec.holder_identity != name:
             return False
         await self._write(lease, {"holderIdentity": holder})
         return True
@@ -124,9 +124,9 @@ class Election:
         except NotFound:
             return await self._client.create(LEASES, {"metadata": {"name": self._name}}, self._namespace)
 
-    async def _write(self, lease: Lease, spec: dict[str, Any]) -> None:
+    async def _write(self, lease: Lease, spec: dict[str, Any]) -> Lease:
         change = {
             "metadata": {"resourceVersion": lease.metadata.resource_version},
             "spec": {**spec, "renewTime": timestamp()},
         }
-        await self._client.patch(LEASES, self._name, change, self._namespace)
+        return await self._client.patch(LEASES, self._name, change, self._namespace)

@@ -19,7 +19,7 @@ rules:
   resources: [nodes, namespaces, persistentvolumes, persistentvolumeclaims]
   verbs: [list, watch]
 - apiGroups: [resource.k8s.io]
-  resources: [deviceclasses, resourceslices, resourceclaimtemplates]
+  resources: [deviceclasses, devicetaintrules, resourceslices, resourceclaimtemplates]
   verbs: [list, watch]
 # The finalizer, then the allocation. Kubernetes 1.36 also asks for `binding`.
 - apiGroups: [resource.k8s.io]

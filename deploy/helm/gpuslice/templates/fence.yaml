@@ -24,7 +24,8 @@ spec:
     reason: Forbidden
     message: >-
       only the gpuslice controller allocates these devices: see the pod's events from gpuslice. If there
-      are none, check that the controller runs, and label the DeviceClass gpuslice.dev/managed=true
+      are none, check that the controller runs, and label the DeviceClass gpuslice.dev/managed=true.
+      An extended resource cannot be served: use a ResourceClaimTemplate
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding
@@ -53,10 +54,17 @@ spec:
   matchConditions:
   - name: the-controller
     expression: request.userInfo.username == {{ toJson $controller }}
+  variables:
+  - {name: manager, expression: "string(request.options.?fieldManager.orValue(''))"}
+  - {name: prefix, expression: "'gpuslice/' + string(dyn(params.metadata).uid) + '/'"}
   validations:
-  - expression: request.options.?fieldManager.orValue('') == 'gpuslice/' + params.spec.?holderIdentity.orValue('')
+  # Only a term known to be over is refused. The API server's copy of the Lease can be old: by a moment after
+  # a handover, and for good after a reinstall, since it never restarts a watch of parameters that it has stopped.
+  - expression: >-
+      !variables.manager.startsWith(variables.prefix) ||
+      int(variables.manager.substring(variables.prefix.size())) >= params.spec.?leaseTransitions.orValue(0)
     reason: Forbidden
-    message: this replica of the gpuslice controller does not hold the Lease
+    message: this replica of the gpuslice controller no longer holds the Lease
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding
