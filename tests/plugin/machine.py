@@ -78,7 +78,6 @@ class Machine:
     def __init__(self, api: Api, processes: Processes, directory: Path, kubeconfig: Path, namespace: str):
         self.api, self.processes, self.namespace = api, processes, namespace
         self.name = f"node-{uuid.uuid4().hex[:8]}"
-        self.gpus = mock_spec.parse(GPUS, self.name)
         self.settings = Settings(
             node_name=self.name,
             kubelet_directory=directory / "kubelet",
@@ -95,13 +94,19 @@ class Machine:
         api.create(kinds.NODES, {"metadata": {"name": self.name}})
 
     def boot(self):
+        """A real reboot may renumber the cards. This one always does."""
         self.boot_id = str(uuid.uuid4())
+        self.gpus = mock_spec.parse(GPUS, self.boot_id)
         path = self.settings.proc / "sys/kernel/random/boot_id"
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(f"{self.boot_id}\n")
 
     def start_agent(self):
-        flags = [f"--state-dir={self.settings.agent_directory}", f"--mock={GPUS}", f"--mock-seed={self.name}"]
+        flags = [
+            f"--state-dir={self.settings.agent_directory}",
+            f"--mock={GPUS}",
+            f"--mock-seed={self.boot_id}",
+        ]
         command = [
             sys.executable,
             "-m",

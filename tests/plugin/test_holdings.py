@@ -4,6 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from gpuslice.api.core import Pod
 from gpuslice.api.decode import convert
 from gpuslice.api.errors import BadInput
 from gpuslice.api.resource import ResourceClaim
@@ -55,6 +56,16 @@ def test_a_share_that_no_allocator_of_ours_would_write_is_refused(result):
 def test_equal_results_get_different_ids_that_lead_back_to_their_claim():
     ids = {holding.id for holding in resolved("a-b", *[share("gpu-0", adminAccess=True)] * 2).holdings}
     assert len(ids) == 2 and set(map(holdings.claim_uid, ids)) == {"a-b"}
+
+
+def test_a_pods_claims_are_found_however_it_came_by_them():
+    spec = {"resourceClaims": [{"name": "a", "resourceClaimName": "named"}, {"name": "b"}]}
+    status = {
+        "resourceClaimStatuses": [{"name": "b", "resourceClaimName": "from-template"}],
+        "extendedResourceClaimStatus": {"resourceClaimName": "extended"},
+    }
+    pod = convert({"spec": spec, "status": status}, Pod)
+    assert holdings.claim_names(pod) == {"named", "from-template", "extended"}
 
 
 RESULTS = st.tuples(st.sampled_from(["gpu-0", "gpu-1"]), st.integers(1, 16), st.integers(1, 70))

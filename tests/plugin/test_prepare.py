@@ -1,6 +1,7 @@
 """Kubelet's calls, over real gRPC, against a real API server and the real agent."""
 
 import json
+import re
 import stat
 from pathlib import Path
 
@@ -220,11 +221,13 @@ def test_a_missing_device_file_is_refused_until_it_appears(machine):
     claim, device_file = machine.claim(share("gpu-2", "1Gi")), machine.settings.mock_state / "gpu-2"
     aside = device_file.rename(device_file.with_name("aside"))
     try:
-        assert "gpu-2" in (refusal := machine.refusal(claim)) or machine.gpus[2].uuid in refusal
+        # The second, if the plugin happens to look for GPUs just now.
+        assert re.search(f"no mock GPU {machine.gpus[2].uuid}|no device gpu-2", machine.refusal(claim))
         assert not machine.spec_path(claim).exists()
     finally:
         aside.rename(device_file)
-    assert gpu_files(machine.mounts(*machine.prepare(claim))) == ["gpu-2"]
+    devices = machine.wait_for(lambda: machine.call("Prepare", claim)[claim.metadata.uid].devices, "success")
+    assert gpu_files(machine.mounts(*devices)) == ["gpu-2"]
     assert json.loads(machine.spec_path(claim).read_text())["cdiVersion"] == "0.5.0"
 
 

@@ -7,6 +7,7 @@ import pytest
 from gpuslice.kube import kinds
 from gpuslice.plugin import slices
 from gpuslice.sandbox.processes import wait_for
+from tests.plugin.machine import share
 
 pytestmark = [pytest.mark.cluster, pytest.mark.slow]
 
@@ -83,6 +84,17 @@ def test_with_no_driver_the_gpus_are_withdrawn_with_the_reason_until_it_comes(ma
     machine.wait_for(lambda: machine.api.events(machine.name, "NoGpus") and not machine.slices(), "the event")
     state.symlink_to(machine.settings.mock_state)
     assert len(published(machine).spec.devices) == 5
+    machine.restart_plugin()
+
+
+def test_a_gpu_that_comes_late_is_published_as_soon_as_a_claim_asks_for_it(machine):
+    device_file = machine.settings.mock_state / "gpu-3"
+    aside = device_file.rename(device_file.with_name("aside"))
+    machine.restart_plugin(patience=20)
+    machine.wait_for(lambda: len(published(machine).spec.devices) == 3, "the GPU to be withdrawn")
+    aside.rename(device_file)
+    assert machine.prepare(machine.claim(share("gpu-3-mig-1-0")))
+    machine.wait_for(lambda: len(published(machine).spec.devices) == 5, "the GPU to be published")
     machine.restart_plugin()
 
 

@@ -61,11 +61,14 @@ def test_after_a_reboot_running_pods_get_their_files_back_and_others_are_forgott
     machine.prepare(gone)
     machine.processes.stop("plugin")
     machine.delete(gone)
+    machine.processes.stop("agent")
     shutil.rmtree(machine.settings.cdi_directory)
     machine.boot()
+    machine.start_agent()
     machine.start_plugin()
     machine.wait_for(lambda: machine.spec_path(kept).exists() and not machine.traces(gone), "the rebuild")
     assert machine.mounts(*devices) and machine.prepare(kept) == devices
+    assert [use.slice.gpu for use in machine.uses()] == [machine.gpus[0].uuid], "gpu-0 is another card now"
 
 
 DAMAGE = {
@@ -191,7 +194,7 @@ def test_an_agent_that_lost_a_slice_or_has_a_stray_one_is_put_right(machine):
 def test_a_checkpoint_that_cannot_be_written_stops_prepare_but_not_unprepare(machine):
     running, new = machine.claim(share("gpu-0", "1Gi")), machine.claim(share("gpu-0", "1Gi"))
     machine.prepare(running)
-    draft = machine.settings.checkpoint.with_name(".checkpoint.json.draft")
+    draft = machine.settings.checkpoint.with_name(".gpuslice.draft")
     draft.mkdir()
     try:
         assert str(draft) in machine.refusal(new)

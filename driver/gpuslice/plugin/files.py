@@ -6,10 +6,13 @@ from pathlib import Path
 
 
 def write_atomically(path: Path, data: bytes, mode: int = 0o644) -> None:
-    """After a crash or a power cut, `path` holds all of `data` or all of what it held before."""
+    """After a crash or a power cut, `path` holds all of `data` or all of what it held before.
+
+    A directory has one draft, so that crashes leave no more than one behind: write to it from one thread.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
     # Container runtimes read every *.json in a CDI directory, so the draft ends otherwise.
-    draft = path.with_name(f".{path.name}.draft")
+    draft = path.with_name(".gpuslice.draft")
     try:
         with draft.open("wb") as file:
             os.fchmod(file.fileno(), mode)

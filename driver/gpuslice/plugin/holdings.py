@@ -62,9 +62,14 @@ def our_results(claim: ResourceClaim) -> list[Result]:
 
 
 def claim_names(pod: Pod) -> set[str]:
-    """Those that it names, and those made for it from templates."""
-    entries = (*pod.spec.resource_claims, *pod.status.resource_claim_statuses)
-    return {entry.resource_claim_name for entry in entries} - {""}
+    """Those that it names, and those made for it from templates or for its extended resources."""
+    status = pod.status
+    entries = (
+        *pod.spec.resource_claims,
+        *status.resource_claim_statuses,
+        status.extended_resource_claim_status,
+    )
+    return {entry.resource_claim_name for entry in entries if entry} - {""}
 
 
 def require_on_node(claim: ResourceClaim, node_name: str) -> None:

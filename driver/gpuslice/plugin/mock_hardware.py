@@ -1,5 +1,7 @@
 """Mock GPUs, for which two libraries and a file for each device stand in for NVIDIA's driver."""
 
+import fcntl
+import os
 from collections.abc import Collection
 from pathlib import Path
 
@@ -29,7 +31,14 @@ class MockHardware:
         mock.activate(state)
 
     def discover(self) -> tuple[Gpu, ...]:
-        return discover(mock.sysfs(self._state))
+        if not self._state.is_dir():
+            return ()
+        directory = os.open(self._state, os.O_RDONLY)
+        try:
+            fcntl.flock(directory, fcntl.LOCK_SH)  # `mock.create` holds it, so we never see half of the GPUs.
+            return discover(mock.sysfs(self._state))
+        finally:
+            os.close(directory)
 
     def driver_files(self, uuids: Collection[str]) -> cdi.DriverFiles:
         return cdi.DriverFiles(shared=self._shared, by_uuid={uuid: self._device(uuid) for uuid in uuids})

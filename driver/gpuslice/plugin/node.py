@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from typing import NoReturn, Protocol
 
 from gpuslice.api.meta import Metadata, Object
@@ -35,6 +36,8 @@ class ThisNode:
         # None until we know: a restart must not withdraw the GPUs while we are still looking.
         self.gpus: tuple[Gpu, ...] | None = None
         self.offers: dict[str, slices.Offer] = {}
+        # Set it to have the GPUs looked for at once.
+        self.doubt = asyncio.Event()
 
     def warn(self, reason: str, message: str) -> None:
         """In the log, and in an event on the Node."""
@@ -46,6 +49,7 @@ class ThisNode:
         """Looks again and again, since a driver may be installed, or MIG set up, after we have started."""
         wait, said = _FIRST_WAIT, ""
         while True:
+            self.doubt.clear()
             try:
                 gpus, trouble = await asyncio.to_thread(self.driver.discover), "NVML shows none"
             except NvmlError as error:
@@ -59,5 +63,6 @@ class ThisNode:
             elif wait > _SETTLING_SECONDS and trouble != said:
                 self.warn("NoGpus", f"gpuslice offers no GPUs on this node: {trouble}")
                 said = trouble
-            await asyncio.sleep(_LONGEST_WAIT if gpus else wait)
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self.doubt.wait(), _LONGEST_WAIT if gpus else wait)
             wait = min(wait * 2, _LONGEST_WAIT)

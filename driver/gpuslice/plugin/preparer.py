@@ -90,7 +90,7 @@ class Preparer:
         prepared = self._store.claims.get(uid)
         if prepared is None:
             return
-        with suppress(control.AgentUnavailable):  # Upkeep tells it when it is back.
+        with suppress(control.AgentUnavailable, control.AgentRefused):  # Upkeep tells it again.
             for holding in prepared.holdings:
                 await control.remove_slice(self._agent, holding.id)
         del self._store.claims[uid]
@@ -122,6 +122,8 @@ class Preparer:
     def _admit(self, claim: ResourceClaim) -> PreparedClaim:
         """Checks and books in one step of the event loop, so two claims cannot both take the last room."""
         holdings.require_on_node(claim, self._node.name)
+        if any(result.device not in self._node.offers for result in holdings.our_results(claim)):
+            self._node.doubt.set()
         prepared = holdings.resolve(claim, self._node.offers)
         holdings.require_room(prepared, self._store.claims.values(), self._node.offers)
         self._store.claims[prepared.uid] = prepared

@@ -51,7 +51,7 @@ class Publisher:
                     await self._publish()
                     wait, retry = _LONGEST_WAIT, _FIRST_WAIT
                 except ApiError as error:
-                    if isinstance(error, Conflict | Unavailable):
+                    if isinstance(error, Conflict | NotFound | Unavailable):
                         log.info("will publish again: %s", error)
                     else:
                         self._node.warn("PublishFailed", f"gpuslice cannot publish this node's GPUs: {error}")

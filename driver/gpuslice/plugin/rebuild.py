@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from pathlib import Path
 
 from gpuslice.agent import control
 from gpuslice.api.core import Pod
@@ -20,34 +21,40 @@ from gpuslice.plugin.store import Store
 log = logging.getLogger(__name__)
 
 
-async def rebuild(
-    client: Client, node: ThisNode, store: Store, pods: Iterable[Pod], slices: Iterable[control.SliceUse]
-) -> None:
-    """From the claims of the node's pods, and from the agent's slices. On `ApiError`, nothing has changed."""
+async def rebuild(client: Client, node: ThisNode, store: Store, pods: Iterable[Pod], agent: Path) -> None:
+    """From the claims of the node's pods, and from the agent's slices. If it raises, it can be repeated."""
     running, others = set[tuple[str, str]](), set[tuple[str, str]]()
     for pod in pods:
         if not pod.finished:
             names = {(pod.metadata.namespace, name) for name in holdings.claim_names(pod)}
             started = pod.status.phase == "Running" and not pod.metadata.deletion_timestamp
             (running if started else others).update(names)
-    claims = []
-    for namespace, name in sorted(running | others):
-        with suppress(NotFound):
-            claims.append(await client.get(CLAIMS, name, namespace))
+    slices = (await control.status(agent)).slices
 
     # A spec shows that a claim was prepared. A reboot wipes the specs, but leaves the pods Running.
-    with_specs = store.claims_with_specs()
     books: dict[str, PreparedClaim] = {}
-    for claim in claims:
-        meta = claim.metadata
-        if holdings.our_results(claim) and (meta.uid in with_specs or (meta.namespace, meta.name) in running):
-            _enter(books, claim, node)
+    with_specs = store.claims_with_specs()
+    for namespace, name in sorted(running | others):
+        with suppress(NotFound):
+            claim = await client.get(CLAIMS, name, namespace)
+            if claim.metadata.uid in with_specs or (namespace, name) in running:
+                _enter(books, claim, node)
+
+    # Allocations go by name, and after a reboot a name may mean another card. The agent moves no slice.
+    cards = {holding.id: holding.uuid for claim in books.values() for holding in claim.holdings}
+    for use in slices:
+        if cards.get(use.slice.id, use.slice.gpu) != use.slice.gpu:
+            await control.remove_slice(agent, use.slice.id)
+
     store.claims = {claim.uid: claim for claim in _still_in_use(slices)} | books
     store.complete = True
     log.info("rebuilt the checkpoint, with %d claims", len(store.claims))
+    await store.save()
 
 
 def _enter(books: dict[str, PreparedClaim], claim: ResourceClaim, node: ThisNode) -> None:
+    if not holdings.our_results(claim):
+        return
     try:
         holdings.require_on_node(claim, node.name)
         prepared = holdings.resolve(claim, node.offers)

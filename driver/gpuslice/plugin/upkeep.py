@@ -79,9 +79,7 @@ class Upkeep:
             while not self._node.offers:
                 await asyncio.sleep(_FIRST_WAIT)
             await self._pods.synced.wait()
-            slices = (await control.status(self._agent)).slices
-            await rebuild(self._client, self._node, self._store, self._pods.objects.values(), slices)
-            await self._store.save()
+            await rebuild(self._client, self._node, self._store, self._pods.objects.values(), self._agent)
 
     async def _mend(self, everything: bool) -> None:
         at_agent = {use.slice.id for use in (await control.status(self._agent)).slices}
