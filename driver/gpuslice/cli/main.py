@@ -1,7 +1,5 @@
 """Puts the commands together, and turns our errors into a message and an exit status."""
 
-import importlib
-import importlib.util
 import sys
 from typing import Annotated
 
@@ -9,17 +7,25 @@ import typer
 
 from gpuslice import __version__
 from gpuslice.api.errors import BadInput, GpusliceError
+from gpuslice.cli import (
+    agent,
+    check,
+    controller,
+    plugin,
+    run,
+    sandbox,
+    selftest,
+    simulate_pack,
+    simulate_share,
+)
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False)
 simulate = typer.Typer(no_args_is_help=True, help="Replay workloads through gpuslice's own decision code.")
 
-for _group, _names in (
-    (app, ("check", "run", "agent", "selftest", "sandbox", "controller", "plugin")),
-    (simulate, ("simulate_pack", "simulate_share")),
-):
-    for _name in _names:
-        if importlib.util.find_spec(f"gpuslice.cli.{_name}"):
-            _group.add_typer(importlib.import_module(f"gpuslice.cli.{_name}").app)
+for _command in (check, run, agent, selftest, sandbox, controller, plugin):
+    app.add_typer(_command.app)
+simulate.add_typer(simulate_pack.app)
+simulate.add_typer(simulate_share.app)
 app.add_typer(simulate, name="simulate")
 
 
