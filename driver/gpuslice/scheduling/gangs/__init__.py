@@ -1,1 +1,1 @@
-"""Places several pods in one decision, now or in room that others have yet to leave."""
+"""Places several pods as one, and plans room for them where there is none yet."""
