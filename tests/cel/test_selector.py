@@ -10,6 +10,8 @@ from hypothesis import strategies as st
 from gpuslice.api.resource import Attribute, Device
 from gpuslice.cel import selector as selector_module
 from gpuslice.cel.admission import check_admission
+from gpuslice.cel.budget import Budget
+from gpuslice.cel.errors import TooCostly
 from gpuslice.cel.selector import SelectorError, compile_selector, view
 from tests.cel.corpus import DRIVER, VIEW, expand, our_verdict, recorded
 from tests.cel.expressions import KUBERNETES, generate
@@ -128,6 +130,7 @@ def test_devices_that_differ_only_in_what_is_not_read_cost_one_run(runs):
         "$a['fl' + 'ag'] == true",
         "$a.exists(name, value, value == true)",
         "device.attributes[device.driver].flag == true",
+        "device.attributes[device.driver].exists(name, value, value == true)",
         "[device].all(d, d.attributes['gpuslice.dev'].flag == true)",
     ],
 )
@@ -179,16 +182,11 @@ def test_a_costly_selector_fails_in_bounded_memory_and_nothing_absorbs_that(expr
         tracemalloc.stop()
 
 
-def test_the_cost_over_a_whole_cluster_is_bounded_too():
-    selector = compile_selector(expand("lists.range(100000 + $a.uuid.size()).size() > 0"))
-    answered = 0
-    for serial in range(2000):
-        try:
-            answered += selector.matches(gpu(serial))
-        except SelectorError as error:
-            assert "costs too much" in str(error)
-    assert 5 < answered <= 10
-    assert matches("$a.uuid != ''", gpu())
+def test_an_overdrawn_budget_is_not_remembered_as_a_verdict():
+    selector = compile_selector(expand("lists.range(1000 + $a.uuid.size()).size() > 0"))
+    with pytest.raises(TooCostly):
+        selector.verdict(gpu(), Budget(500))
+    assert selector.verdict(gpu(), Budget(2000)) is True
 
 
 def test_a_long_list_of_uuids_is_cheap_on_any_number_of_devices():

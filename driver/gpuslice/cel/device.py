@@ -15,7 +15,11 @@ from gpuslice.cel.values import Domains, Value
 Path = tuple[str, ...]
 
 NAMED = ("attributes", "capacity")
+# Two stand-ins, so that these usual forms do not count as reading every attribute, uuid and all.
+DOMAINS = "domains"  # (DOMAINS, "attributes") is what `"name" in device.attributes` looks at.
+OWN_DOMAIN = "\ud800"  # The key in `device.attributes[device.driver]`. No literal can spell it.
 
+_GATHERING_COST = 50
 _version = lru_cache(maxsize=1024)(read_semver)
 
 
@@ -26,12 +30,16 @@ class DeviceView:
         self.driver, self.device = driver, device
 
     def read(self, path: Path) -> Value:
+        if path[1:2] == (OWN_DOMAIN,):
+            path = (path[0], self.driver, *path[2:])
         if len(path) == 3:
             entry = self._entry(*path)
             if entry is None:
                 raise Missing(self, path)
             return _value(entry)
         match path:
+            case (first, section) if first == DOMAINS:
+                return tuple(self.domains(section))
             case ("driver",):
                 return self.driver
             case ("allowMultipleAllocations",):
@@ -49,14 +57,19 @@ class DeviceView:
         return self._entry(*path) is not None
 
     def fingerprint(self, path: Path) -> Hashable:
-        """Equal for two devices of one driver only if `read` gives the same for both."""
+        """Equal for two devices of one driver only if `read` is. A string attribute's is its text."""
         if len(path) == 3:
             entry = self._entry(*path)
-            return entry.value if type(entry) is Capacity else entry
+            if isinstance(entry, Attribute):
+                return entry if entry.string is None else entry.string
+            return entry and entry.value
         if not path:
             return tuple(self.fingerprint((field,)) for field in ("allowMultipleAllocations", *NAMED))
+        if path[0] == DOMAINS:
+            return tuple(self.domains(path[1]))
         if path[0] in NAMED:
-            return tuple(each for each in self._entries(path[0]) if path[1:] in ((), each[:1]))
+            within = self.driver if path[1:] == (OWN_DOMAIN,) else path[-1]
+            return tuple(each for each in self._entries(path[0]) if len(path) == 1 or each[0] == within)
         return self.device.allow_multiple_allocations
 
     def paths(self) -> list[Path]:
@@ -64,13 +77,13 @@ class DeviceView:
         return [(section, domain, name) for section in NAMED for domain, name, _ in self._entries(section)]
 
     def domains(self, section: str) -> list[str]:
-        return list(dict.fromkeys(domain for domain, _, _ in self._entries(section)))
+        return list(dict.fromkeys([key.rpartition("/")[0] or self.driver for key in self._section(section)]))
 
     def _section(self, section: str) -> Mapping[str, Attribute | Capacity]:
         return self.device.attributes if section == "attributes" else self.device.capacity
 
     def _entry(self, section: str, domain: str, name: str) -> Attribute | Capacity | None:
-        entries = self._section(section)
+        entries, domain = self._section(section), self.driver if domain == OWN_DOMAIN else domain
         entry = entries.get(name) if domain == self.driver and "/" not in name else None
         return entry or entries.get(f"{domain}/{name}")
 
@@ -78,6 +91,13 @@ class DeviceView:
         """A name with no domain is in the driver's."""
         split = ((key.rpartition("/"), entry) for key, entry in self._section(section).items())
         return [(domain or self.driver, name, entry) for (domain, _, name), entry in split]
+
+
+def reading_cost(path: Path) -> int:
+    """The steps that `read` or `fingerprint` takes. A domain, or the whole device, has up to 32 entries."""
+    if len(path) < 3 and (not path or path[0] in NAMED):
+        return _GATHERING_COST
+    return _GATHERING_COST // 5 if path[0] == DOMAINS else 2
 
 
 def _value(entry: Attribute | Capacity) -> Value:

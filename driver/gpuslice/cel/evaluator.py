@@ -4,13 +4,14 @@ Every node outside a loop is paid for once before the run, and a loop's nodes on
 count nothing themselves except the calls whose cost depends on their arguments.
 """
 
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from gpuslice.cel import tree
 from gpuslice.cel.budget import Budget
 from gpuslice.cel.checker import Checked
-from gpuslice.cel.device import NAMED, DeviceView, Path
+from gpuslice.cel.device import DOMAINS, NAMED, OWN_DOMAIN, DeviceView, Path, reading_cost
 from gpuslice.cel.errors import Failure, Rejected
 from gpuslice.cel.folds import FOLDS, decide, not_bool, optional_contents
 from gpuslice.cel.library.amounts import Semver
@@ -23,8 +24,7 @@ from gpuslice.cel.tree import Node
 from gpuslice.cel.typesystem import DYN, Type
 from gpuslice.cel.values import NONE, Optional, Value, entries, kind_of, to_key
 
-# Gathering a domain, or the whole device, visits up to 32 attributes and capacities.
-_GATHERING_COST = 50
+_DRIVER = ("driver",)
 _UNSET = object()
 
 
@@ -52,6 +52,8 @@ class Program:
     """Two devices of one driver that agree in these get the same result."""
     compares: tuple[tuple[Path, Value], ...]
     """The parts of the device that `==`, `!=` or `in` set against a literal, with that literal."""
+    texts: dict[Path, frozenset[str]]
+    """The attributes that it does nothing with but set them against literal strings, with those strings."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,7 +68,12 @@ def build(checked: Checked, budget: Budget) -> Program:
     """Raises `Rejected` for a literal that can never work, such as a bad pattern."""
     compiler = _Compiler(checked, budget)
     run = compiler.visit(checked.root, {"device": ()})
-    return Program(run, compiler.steps, tuple(compiler.reads), tuple(compiler.compares))
+    texts = {
+        path: frozenset(text for test in tests for text in test)
+        for path, tests in compiler.text_tests.items()
+        if len(tests) == compiler.reads[path]
+    }
+    return Program(run, compiler.steps, tuple(compiler.reads), tuple(compiler.compares), texts)
 
 
 def _text(node: Node) -> str | None:
@@ -87,6 +94,8 @@ def _path(node: Node, scope: _Scope, longest: int = 3) -> Path | None:
     if isinstance(node, tree.Select | tree.Index) and not node.optional and longest:
         key = node.field if isinstance(node, tree.Select) else _text(node.key)
         base = _path(node.operand, scope, longest - 1)
+        if base and len(base) == 1 and isinstance(node, tree.Index) and _path(node.key, scope, 1) == _DRIVER:
+            key = OWN_DOMAIN
         if base is not None and key is not None and (not base or base[0] in NAMED):
             return (*base, key)
     return None
@@ -106,6 +115,20 @@ def _comparisons(node: tree.Call, scope: _Scope) -> Iterator[tuple[Path, Value]]
             for part, literal in ((left, other), (other, left)):
                 if (path := _path(part, scope)) and isinstance(literal, tree.Literal):
                     yield path, literal.value
+
+
+def _text_tests(node: tree.Call, scope: _Scope) -> Iterator[tuple[Path, list[str]]]:
+    """The attribute, if any, that the call tests for being one of some literal strings."""
+    sides: list[tuple[Node, Sequence[Node]]] = []
+    match node:
+        case tree.Call(name="==" | "!=", arguments=(left, right)):
+            sides = [(left, [right]), (right, [left])]
+        case tree.Call(name="in", arguments=(left, tree.Collection(is_map=False) as whole)):
+            sides = [(left, [entry.value for entry in whole.entries])]
+    for part, others in sides:
+        path, texts = _path(part, scope), [text for each in others if (text := _text(each)) is not None]
+        if path and len(path) == 3 and path[0] == "attributes" and len(texts) == len(others):
+            yield path, texts
 
 
 def _apply(overload: Overload, values: list[Value], budget: Budget) -> Value:
@@ -135,7 +158,8 @@ class _Compiler:
     def __init__(self, checked: Checked, budget: Budget) -> None:
         self._checked, self._budget = checked, budget
         self.steps = 0
-        self.reads: dict[Path, None] = {}
+        self.reads: Counter[Path] = Counter()
+        self.text_tests: dict[Path, list[list[str]]] = {}
         self.compares: list[tuple[Path, Value]] = []
 
     def visit(self, node: Node, scope: _Scope) -> Run:
@@ -143,9 +167,8 @@ class _Compiler:
             return _Constant(node.value)
         self.steps += 1
         if (path := _path(node, scope)) is not None:
-            self.reads[path] = None
-            if len(path) < 3 and (not path or path[0] in NAMED):
-                self.steps += _GATHERING_COST
+            self.reads[path] += 1
+            self.steps += reading_cost(path)
             return lambda frame: frame.device.read(path)
         match node:
             case tree.Name() if callable(variable := scope.get(node.name)):
@@ -163,6 +186,8 @@ class _Compiler:
                 return self._fallback(node, scope)
             case tree.Call():
                 self.compares += _comparisons(node, scope)
+                for tested, texts in _text_tests(node, scope):
+                    self.text_tests.setdefault(tested, []).append(texts)
                 return self._membership(node, scope) or self._call(node, scope)
             case tree.Logic():
                 decisive, operands = node.decisive, [self.visit(each, scope) for each in node.operands]
@@ -178,7 +203,7 @@ class _Compiler:
 
     def _look_up(self, operand: Node, key: Node, optional: bool, scope: _Scope) -> Run:
         if optional and (path := _entry_path(operand, _text(key), scope)):
-            self.reads[path] = None
+            self.reads[path] += 1
             return lambda frame: Optional((frame.device.read(path),)) if frame.device.has(path) else NONE
         find, container, wanted = (
             try_look_up if optional else look_up,
@@ -188,13 +213,18 @@ class _Compiler:
         return lambda frame: find(container(frame), wanted(frame))
 
     def _membership(self, node: tree.Call, scope: _Scope) -> Run | None:
-        """Quick forms of `in`: a name in a domain, and a value in a list of literals."""
+        """Quick forms of `in`: a name in a domain, a domain in the device, a value among literals."""
         if node.name != "in":
             return None
         item, whole = node.arguments
         if path := _entry_path(whole, _text(item), scope):
-            self.reads[path] = None
+            self.reads[path] += 1
             return lambda frame: frame.device.has(path)
+        if (section := _path(whole, scope, 1)) and section[0] in NAMED and (domain := _text(item)):
+            domains = (DOMAINS, *section)
+            self.reads[domains] += 1
+            self.steps += reading_cost(domains)
+            return lambda frame: domain in frame.device.read(domains)
         if not isinstance(whole, tree.Collection) or whole.is_map:
             return None
         literals = [entry.value.value for entry in whole.entries if isinstance(entry.value, tree.Literal)]
@@ -216,6 +246,7 @@ class _Compiler:
 
     def _call(self, node: tree.Call, scope: _Scope) -> Run:
         arguments = [self.visit(each, scope) for each in node.arguments]
+        self.steps += 1  # choosing the overload
         choose = _dispatcher(node.name, self._checked.overloads[node])
         try:
             self._check_literal_arguments(node)
@@ -237,8 +268,8 @@ class _Compiler:
 
     def _check_literal_arguments(self, node: tree.Call) -> None:
         if node.name in PATTERN_FUNCTIONS and (pattern := _text(node.arguments[1])) is not None:
-            self._budget.spend(pattern_cost(pattern))
             compile_pattern(pattern)
+            self._budget.spend(pattern_cost(pattern))
         match node:
             case tree.Call(name=".format", arguments=(template, tree.Collection() as given)) if _text(
                 template

@@ -1,13 +1,13 @@
 """Device selectors: compile an expression once, then ask it about devices."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from functools import lru_cache
 
 from gpuslice.api.errors import BadInput
 from gpuslice.api.resource import Device
 from gpuslice.cel.budget import MAX_STEPS, Budget
 from gpuslice.cel.checker import check
-from gpuslice.cel.device import DeviceView, Path
+from gpuslice.cel.device import DeviceView, Path, reading_cost
 from gpuslice.cel.errors import Failure, Rejected, TooCostly
 from gpuslice.cel.evaluator import Frame, Program, build
 from gpuslice.cel.folds import not_bool
@@ -16,12 +16,12 @@ from gpuslice.cel.values import Value
 
 __all__ = ["DeviceView", "Selector", "SelectorError", "compile_selector", "view"]
 
-# What a selector may spend on each device, on average, once it has used up `MAX_STEPS`.
-STEPS_PER_DEVICE = 200
-
 _KEPT_SELECTORS = 256
 _KEPT_VERDICTS = 512
-_COMPILING_STEPS = 300_000
+_COMPILING_STEPS = 80_000
+# What goes with running a selector, in the steps that take as long.
+_ASKING_STEPS = 4
+_STEPS_PER_CHARACTER, _STEPS_PER_TERM, _STEPS_PER_CHECK = 6, 100, 8
 _TOO_DEEP = "it is nested too deeply: flatten it"
 
 
@@ -35,17 +35,13 @@ def view(driver: str, device: Device) -> DeviceView:
 
 
 class Selector:
-    """Remembers verdicts by the attributes it reads, so devices that differ only in others cost one run.
+    """Remembers verdicts by the attributes it reads, so devices that differ only in others cost one run."""
 
-    Kubernetes bounds the cost on one device. We run over a whole cluster, between other tenants' pods, so
-    we bound the sum too: a selector that overdraws its allowance fails from then on, at no further cost.
-    """
-
-    def __init__(self, expression: str, program: Program) -> None:
-        self.expression = expression
+    def __init__(self, expression: str, program: Program, compiling_steps: int) -> None:
+        self.expression, self.compiling_steps = expression, compiling_steps
         self._program = program
-        self._verdicts: dict[tuple[Hashable, ...], bool | str] = {}
-        self._allowance = MAX_STEPS
+        self._verdicts: dict[tuple[Hashable, ...], bool | Failure] = {}
+        self._asking_steps = _ASKING_STEPS + sum(map(reading_cost, program.reads))
 
     @property
     def reads(self) -> tuple[Path, ...]:
@@ -57,38 +53,49 @@ class Selector:
         """The parts of a device that it tests for equality with a literal, each with that literal."""
         return self._program.compares
 
+    @property
+    def texts(self) -> Mapping[Path, frozenset[str]]:
+        """The attributes in which it can tell only these strings from each other and from any other."""
+        return self._program.texts
+
     def matches(self, device: DeviceView) -> bool:
         """Raises `SelectorError` where Kubernetes would abort the allocation."""
+        verdict = self.verdict(device)
+        if isinstance(verdict, Failure):
+            raise SelectorError(self.complaint(device, verdict))
+        return verdict
+
+    def complaint(self, device: DeviceView, failure: Failure) -> str:
+        return f"selector `{excerpt(self.expression)}` fails on device {device.device.name}: {failure}"
+
+    def verdict(self, device: DeviceView, budget: Budget | None = None) -> bool | Failure:
+        """Overdrawing the `budget` raises its error, which is no verdict and is not remembered."""
+        if budget:
+            budget.spend(self._asking_steps)
         key = (device.driver, *map(device.fingerprint, self._program.reads))
         verdict = self._verdicts.get(key)
         if verdict is None:
             if len(self._verdicts) >= _KEPT_VERDICTS:
                 self._verdicts.clear()
-            verdict = self._verdicts[key] = self._evaluate(device)
-        if isinstance(verdict, str):
-            raise SelectorError(
-                f"selector `{excerpt(self.expression)}` fails on device {device.device.name}: {verdict}"
-            )
+            verdict = self._verdicts[key] = self._evaluate(device, budget)
         return verdict
 
-    def _evaluate(self, device: DeviceView) -> bool | str:
-        """The verdict, or why there is none."""
-        frame = Frame(self._allowance, device)
+    def _evaluate(self, device: DeviceView, budget: Budget | None) -> bool | Failure:
+        steps = min(budget.left, MAX_STEPS) if budget else MAX_STEPS
+        frame = Frame(steps, device)
         try:
             frame.spend(self._program.steps)
             verdict = self._program.run(frame)
-            return verdict if type(verdict) is bool else str(not_bool(verdict))
+            return verdict if type(verdict) is bool else not_bool(verdict)
         except Failure as failure:
-            return str(failure)
+            return type(failure)(*failure.args)  # A copy, which holds no frames.
         except RecursionError:
-            return _TOO_DEEP
+            return Failure(_TOO_DEEP)
         except TooCostly:
-            return (
-                f"it costs too much (the limit is {MAX_STEPS:,} steps, and {STEPS_PER_DEVICE} more for each "
-                "device): use fewer loops, and `in` for a list of values"
-            )
+            return Failure(f"it costs too much (over {MAX_STEPS:,} steps): use fewer loops")
         finally:
-            self._allowance = min(frame.left + STEPS_PER_DEVICE, MAX_STEPS) if frame.left >= 0 else -1
+            if budget:
+                budget.spend(steps - frame.left)
 
 
 def compile_selector(expression: str) -> Selector:
@@ -107,7 +114,11 @@ def compile_selector(expression: str) -> Selector:
 def _compile(expression: str) -> Selector | Rejected:
     budget = Budget(_COMPILING_STEPS)
     try:
-        return Selector(expression, build(check(parse(expression), budget), budget))
+        checked = check(parse(expression), budget)
+        program = build(checked, budget)
+        terms = len(checked.types) + expression.count("(")
+        reading = _STEPS_PER_CHARACTER * len(expression) + _STEPS_PER_TERM * terms
+        return Selector(expression, program, reading + _STEPS_PER_CHECK * (_COMPILING_STEPS - budget.left))
     except Rejected as rejected:
         return Rejected(str(rejected), rejected.at)  # A copy, which holds no frames.
     except RecursionError:

@@ -23,17 +23,19 @@ from gpuslice.api.resource import (
 )
 from gpuslice.api.share import share_of
 from gpuslice.cel.errors import suggestion
-from gpuslice.cel.selector import SelectorError, compile_selector
+from gpuslice.cel.selector import compile_selector
 from gpuslice.check.inventory import Inventory, is_judged
 from gpuslice.check.manifests import Manifest
 from gpuslice.check.refusals import refusal
 from gpuslice.check.slips import Vocabulary, claim_slips, class_slips
+from gpuslice.scheduling.allowance import Allowance, Overdrawn
 from gpuslice.scheduling.needs import read_needs
 from gpuslice.scheduling.outcomes import Fault, NoFit, Placed
 from gpuslice.scheduling.place import place
 
 _ADMIN_LABEL = "resource.kubernetes.io/admin-access"
 _CRASHES_ON_COUNT = 34
+_LISTING_COST = 10
 
 
 class Outcome(StrEnum):
@@ -179,6 +181,8 @@ class _Bench:
     def _select(self, request: str, selectors: list[tuple[str, Selector]]) -> tuple[Selection, str]:
         """Also returns the first error that a selector meets on a device, if any does."""
         left, turned, first_error = list(self._devices), [], ""
+        # It asks about each device in turn, which takes more steps than the controller's way.
+        allowance = Allowance(_LISTING_COST * len(left) * len(selectors))
         for device_class, expression in (
             (owner, each.cel.expression) for owner, each in selectors if each.cel
         ):
@@ -187,9 +191,13 @@ class _Bench:
             turned.append(Turned(expression, device_class))
             for name in left:
                 try:
-                    (passed if selector.matches(self._devices[name]) else turned[-1].rejected).append(name)
-                except SelectorError as error:
-                    first_error = first_error or str(error)
+                    verdict = selector.verdict(self._devices[name], allowance)
+                except Overdrawn as error:
+                    return Selection(request, [], turned[:-1]), str(error)
+                if isinstance(verdict, bool):
+                    (passed if verdict else turned[-1].rejected).append(name)
+                else:
+                    first_error = first_error or selector.complaint(self._devices[name], verdict)
                     turned[-1].failed.append(name)
             left = passed
         return Selection(request, left, turned), first_error
@@ -205,6 +213,8 @@ def _unusable(device_class: DeviceClass) -> str | None:
     claim = ResourceClaim(spec=ClaimSpec(devices=DeviceClaim(requests=(request,))))
     try:
         read_needs([claim], {device_class.key: device_class})
+    except Overdrawn as error:
+        return str(error)
     except BadInput as error:
         return str(error).partition(": ")[2]
     return None

@@ -10,7 +10,7 @@ from gpuslice.api.names import COMPUTE, DRIVER, MEMORY, PCIE_ROOT
 from gpuslice.api.quantity import GIB, MIB, Quantity, parse_quantity
 from gpuslice.api.resource import ClassSpec, Config, DeviceClaim, ExactRequest, Selector
 from gpuslice.api.share import ALL_COMPUTE
-from gpuslice.cel.device import DeviceView, Path, likely_meant, spell
+from gpuslice.cel.device import OWN_DOMAIN, DeviceView, Path, likely_meant, spell
 from gpuslice.cel.errors import Failure, closest, shown
 from gpuslice.cel.selector import SelectorError, compile_selector
 from gpuslice.cel.values import Value, kind_of
@@ -114,12 +114,16 @@ def _selector_slips(selectors: Sequence[Selector], known: Vocabulary) -> Iterato
             selector = compile_selector(expression)
         except SelectorError:
             continue
-        for path in selector.reads:
+        for path in map(_as_ours, selector.reads):
             if len(path) == 3 and path not in known.kinds and (near := likely_meant(path, list(known.kinds))):
                 yield f"no device has {spell(path)}: did you mean {spell(near)}?"
         for path, literal in selector.compares:
-            if slip := _comparison_slip(path, literal, known):
+            if slip := _comparison_slip(_as_ours(path), literal, known):
                 yield slip
+
+
+def _as_ours(path: Path) -> Path:
+    return tuple(DRIVER if part == OWN_DOMAIN else part for part in path)
 
 
 def _comparison_slip(path: Path, literal: Value, known: Vocabulary) -> str | None:

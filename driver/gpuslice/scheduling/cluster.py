@@ -1,6 +1,7 @@
 """Everything that a placement is decided from."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 
 import numpy as np
 from msgspec.structs import replace
@@ -8,6 +9,7 @@ from msgspec.structs import replace
 from gpuslice.api.core import Pod
 from gpuslice.api.meta import NodeSelector, NodeSelectorTerm
 from gpuslice.api.resource import DeviceClass, ResourceClaim, ResourceSlice
+from gpuslice.scheduling.allowance import Allowances
 from gpuslice.scheduling.devices import Devices
 from gpuslice.scheduling.labels import Mask, equalities
 from gpuslice.scheduling.mix import Mix
@@ -29,6 +31,7 @@ class Cluster:
         self.devices = Devices(self.nodes)
         self.classes: dict[str, DeviceClass] = {}
         self.mix = Mix()
+        self.allowances = Allowances(self.classes)
 
     def set_slice(self, resource_slice: ResourceSlice) -> bool:
         """Raises `BadInput`, and changes nothing, for a malformed quantity: only a file can hold one."""
@@ -70,15 +73,14 @@ class Cluster:
         """Teaches the default policy one arrival, whether or not it will fit. Call it once for each pod.
 
         It reads classes and slices, so after a restart call it once those are in, for running pods too.
+        What it spends on selectors counts against the `place` that follows for the same pod.
         """
-        try:
-            needs = read_needs(claims, self.classes)
-        except Refusal:
-            return  # `place` will say what is wrong
         among = self.devices.live
         if pod and (selector := _required_nodes(pod)):
             among = among & np.append(self.nodes.matching(selector), True)[self.devices.row]
-        self.mix.observe(pod, needs, self.devices, among)
+        spending = self.allowances.spending(pod, claims, len(self.devices.entries), last=False)
+        with suppress(Refusal), spending as allowance:  # `place` will say what is wrong
+            self.mix.observe(pod, read_needs(claims, self.classes, allowance), self.devices, among, allowance)
 
 
 def _required_nodes(pod: Pod) -> NodeSelector | None:

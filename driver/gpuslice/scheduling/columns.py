@@ -39,10 +39,19 @@ class Columns:
             column.numbers[:] = UNKNOWN
         for index in (wanted & (column.numbers == UNKNOWN)).nonzero()[0].tolist():
             value = find(index)
-            column.numbers[index] = (
-                -1 if value is None else column.codes.setdefault(value, len(column.codes) + 1)
-            )
+            fresh = 2 * len(column.codes) + (2 if type(value) is str else 1)
+            column.numbers[index] = -1 if value is None else column.codes.setdefault(value, fresh)
         return column.numbers
+
+    def code(self, key: Hashable, value: Hashable) -> int:
+        """`UNKNOWN` if no device has been found to have the value."""
+        return self._column(key).codes.get(value, UNKNOWN)
+
+    @staticmethod
+    def is_text(codes: NDArray[np.int32]) -> NDArray[np.bool_]:
+        """Strings have the even codes."""
+        even: NDArray[np.bool_] = codes & 1 == 0
+        return even
 
     def forget(self, index: int) -> None:
         for column in self._columns.values():

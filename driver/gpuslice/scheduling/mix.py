@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpuslice.api.core import Pod
+from gpuslice.cel.budget import Budget
 from gpuslice.scheduling.capacity import consumption, gpu_fractions
 from gpuslice.scheduling.devices import Devices
 from gpuslice.scheduling.labels import Mask
@@ -76,10 +77,14 @@ class Mix:
         self.builds: Fading[Build] = Fading()
         """The means are CPU, memory, and the GPUs that the pod takes on each of its kinds."""
 
-    def observe(self, pod: Pod | None, needs: Sequence[Need], devices: Devices, among: Mask) -> None:
+    def observe(
+        self, pod: Pod | None, needs: Sequence[Need], devices: Devices, among: Mask, budget: Budget
+    ) -> None:
         """`among` are the devices on nodes that the pod's node selector and affinity allow."""
         options = [need[0] for need in needs if not need[0].request.admin_access]
-        asked = [(size, option.least) for option in options if (size := _size(option, devices, among))]
+        asked = [
+            (size, option.least) for option in options if (size := _size(option, devices, among, budget))
+        ]
         if not asked:
             return
         self.arrivals += 1
@@ -94,10 +99,11 @@ class Mix:
         self.builds.add(build, (cpu, memory, *gpus))
 
 
-def _size(option: Option, devices: Devices, among: Mask) -> Size:
+def _size(option: Option, devices: Devices, among: Mask, budget: Budget) -> Size:
     """Rounded up, so that the policy never counts on more slices to a GPU than there is room for."""
     for each in option.filters:
-        among = among & (verdicts(devices, each.expression, among) == MATCHES)
+        among = among & (verdicts(devices, each.selector, among, budget) == MATCHES)
+    budget.spend(100 + len(among) // 50)
     fittings = []
     for number in np.bincount(devices.kind[among]).nonzero()[0].tolist():
         kind = devices.kinds[number]

@@ -7,7 +7,9 @@ from gpuslice.api.config import read_compute_limit
 from gpuslice.api.errors import BadInput
 from gpuslice.api.names import DRIVER, PLACEMENT
 from gpuslice.api.resource import Audited, Config, DeviceClass, ExactRequest, ResourceClaim, Selector
-from gpuslice.cel.selector import SelectorError, compile_selector, excerpt
+from gpuslice.cel.selector import Selector as Compiled
+from gpuslice.cel.selector import SelectorError, excerpt
+from gpuslice.scheduling.allowance import Allowance
 from gpuslice.scheduling.capacity import Amounts, amount
 from gpuslice.scheduling.outcomes import Fault, Refusal
 from gpuslice.scheduling.policies import POLICIES
@@ -23,11 +25,11 @@ _MOST_SELECTORS = 32
 class Filter:
     """One selector, and whose it is, in words."""
 
-    expression: str
+    selector: Compiled
     owner: str
 
     def __str__(self) -> str:
-        return f"{self.owner} selector `{excerpt(self.expression)}`"
+        return f"{self.owner} selector `{excerpt(self.selector.expression)}`"
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -70,9 +72,12 @@ class Option:
 Need = tuple[Option, ...]  # a request's options, best first
 
 
-def read_needs(claims: Iterable[ResourceClaim], classes: Mapping[str, DeviceClass]) -> list[Need]:
+def read_needs(
+    claims: Iterable[ResourceClaim], classes: Mapping[str, DeviceClass], allowance: Allowance | None = None
+) -> list[Need]:
     """Raises `Refusal`."""
-    return [need for claim in claims for need in _read_claim(claim, classes)]
+    allowance = allowance or Allowance()
+    return [need for claim in claims for need in _read_claim(claim, classes, allowance)]
 
 
 def class_policy(needs: Iterable[Need]) -> str | None:
@@ -81,7 +86,7 @@ def class_policy(needs: Iterable[Need]) -> str | None:
     return next(filter(None, named), None)
 
 
-def _read_claim(claim: ResourceClaim, classes: Mapping[str, DeviceClass]) -> list[Need]:
+def _read_claim(claim: ResourceClaim, classes: Mapping[str, DeviceClass], allowance: Allowance) -> list[Need]:
     subject, wanted = f"claim {claim.key}", claim.spec.devices
     _check_fields(claim, subject)
     for problem in _misshapen(claim):
@@ -98,7 +103,7 @@ def _read_claim(claim: ResourceClaim, classes: Mapping[str, DeviceClass]) -> lis
             bound = tuple(
                 rule for scope, rule in rules if not scope or name in scope or request.name in scope
             )
-            options.append(_read_option(claim, name, exact, classes, bound))
+            options.append(_read_option(claim, name, exact, classes, bound, allowance))
         needs.append(tuple(options))
     if (least := sum(min(option.least for option in need) for need in needs)) > MOST_DEVICES:
         raise Refusal(
@@ -145,12 +150,13 @@ def _read_option(
     request: ExactRequest,
     classes: Mapping[str, DeviceClass],
     rules: tuple[Rule, ...],
+    allowance: Allowance,
 ) -> Option:
     subject = f"claim {claim.key}, request {name}"
     device_class = _read_class(request.device_class_name, classes, subject)
     filters = (
-        *_read_filters(device_class.spec.selectors, f"class {device_class.key}'s", subject),
-        *_read_filters(request.selectors, "its", subject),
+        *_read_filters(device_class.spec.selectors, f"class {device_class.key}'s", subject, allowance),
+        *_read_filters(request.selectors, "its", subject, allowance),
     )
     try:
         asked = tuple(sorted((key, amount(value)) for key, value in request.capacity.requests.items()))
@@ -193,7 +199,9 @@ def _read_class(name: str, classes: Mapping[str, DeviceClass], subject: str) -> 
     return device_class
 
 
-def _read_filters(selectors: tuple[Selector, ...], owner: str, subject: str) -> Iterator[Filter]:
+def _read_filters(
+    selectors: tuple[Selector, ...], owner: str, subject: str, allowance: Allowance
+) -> Iterator[Filter]:
     if len(selectors) > _MOST_SELECTORS:
         raise Refusal(
             Fault.BAD_SELECTOR,
@@ -204,12 +212,10 @@ def _read_filters(selectors: tuple[Selector, ...], owner: str, subject: str) -> 
             raise Refusal(
                 Fault.BAD_SELECTOR, f"{subject}: {owner} selector is empty: give it a cel.expression"
             )
-        found = Filter(selector.cel.expression, owner)
         try:
-            compile_selector(found.expression)
+            yield Filter(allowance.compile(selector.cel.expression), owner)
         except SelectorError as error:
             raise Refusal(Fault.BAD_SELECTOR, f"{subject}: {owner} {error}") from None
-        yield found
 
 
 def _check_fields(item: Audited, subject: str) -> None:

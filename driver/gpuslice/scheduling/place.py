@@ -8,6 +8,7 @@ import numpy as np
 from gpuslice.api.core import Pod
 from gpuslice.api.resource import ResourceClaim
 from gpuslice.scheduling.allocation import allocate, check_limit
+from gpuslice.scheduling.allowance import Allowance
 from gpuslice.scheduling.cluster import Cluster
 from gpuslice.scheduling.fragmentation import Fragmentation
 from gpuslice.scheduling.labels import Mask
@@ -20,6 +21,7 @@ from gpuslice.scheduling.scoring import BestFit, FirstFit, Policy, Spread
 from gpuslice.scheduling.search import Budget, OutOfSteps, search_literally
 from gpuslice.scheduling.shortfall import no_fit
 from gpuslice.scheduling.sieve import Numbers, Sieve, Sifted
+from gpuslice.scheduling.steer import UNSTEERED, Steer
 from gpuslice.scheduling.wishes import Arrangement, arrange
 
 __all__ = ["Invalid", "NoFit", "Placed", "place"]
@@ -41,6 +43,7 @@ def place(
     policy: str = DEFAULT_POLICY,
     drivers: Collection[str] | None = None,
     avoid: Collection[str] = (),
+    steer: Steer = UNSTEERED,
 ) -> Placed | NoFit | Invalid:
     """Finds a node for the pod and devices for all its unallocated claims, or for none of them.
 
@@ -49,7 +52,8 @@ def place(
     `drivers` are given, if that is set, and no node named in `avoid`.
     """
     try:
-        return _place(cluster, pod, claims, policy, drivers, avoid)
+        with cluster.allowances.spending(pod, claims, len(cluster.devices.entries), last=True) as allowance:
+            return _place(cluster, pod, claims, policy, drivers, avoid, steer, allowance)
     except Refusal as refusal:
         return Invalid(reason=refusal.reason, message=str(refusal))
 
@@ -61,15 +65,17 @@ def _place(
     policy: str,
     drivers: Collection[str] | None,
     avoid: Collection[str],
+    steer: Steer,
+    allowance: Allowance,
 ) -> Placed | NoFit:
     waiting = list({each.metadata.uid: each for each in claims if each.status.allocation is None}.values())
-    needs = read_needs(waiting, cluster.classes)
+    needs = read_needs(waiting, cluster.classes, allowance)
     for need in needs:
         for option in need:
             check_limit(option)
 
     rows, turned_down = _open_nodes(cluster, pod, claims, avoid)
-    sieve = Sieve(cluster, rows, drivers)
+    sieve = Sieve(cluster, rows, drivers, allowance, steer)
     sifted = [[sieve.sift(option) for option in need] for need in needs]
     _raise_where_kubernetes_would(sieve, sifted)
 

@@ -24,6 +24,7 @@ from gpuslice.scheduling.wishes import TOPOLOGY, Arrangement, Wish
 _LATER_ALTERNATIVE = 1 << 41
 _PREFERENCE = 1 << 4  # for each point of preferred node affinity that the node lacks
 _UNMET = {Wish.REQUEST_APART: 1 << 40, Wish.CLAIM_APART: 8, Wish.NVLINK: 4, Wish.PCIE: 2, Wish.NUMA: 1}
+_PRICED_PER_STEP = 5
 
 
 class Ranking:
@@ -37,11 +38,13 @@ class Ranking:
         self._tiers = -_PREFERENCE * self._preference
         self._rows = rows.nonzero()[0]
 
-        sums = np.zeros((3, len(rows)))
+        sums = np.zeros((4, len(rows)))
         for need in needs:
             undecided = rows
             for number, sifted in enumerate(need):
                 here, undecided = undecided & sifted.nodes, undecided & ~sifted.nodes
+                if not here.any():
+                    continue
                 sums += here * self._price(sifted)
                 if number:
                     self._tiers += here * number * _LATER_ALTERNATIVE
@@ -51,9 +54,10 @@ class Ranking:
         for wish, granted in self._guesses():
             self._tiers += ~granted * _UNMET[wish]
         requests = effective_requests(pod) if pod else {}
-        trial = Trial(self._rows, requests.get("cpu", 0), requests.get("memory", 0), *sums[:, self._rows])
+        favoured, *totals = sums.take(self._rows, axis=1)
+        trial = Trial(self._rows, requests.get("cpu", 0), requests.get("memory", 0), *totals)
         # Rounded, so that the dust of floating point does not decide between equals.
-        self._node_costs = policy.node_costs(cluster, trial).round(11)
+        self._node_costs = _put_first(policy.node_costs(cluster, trial).round(11), favoured)
 
     def __iter__(self) -> Iterator[tuple[int, int]]:
         """Rows, best first, each with its tier at best."""
@@ -78,9 +82,14 @@ class Ranking:
     def _offer(self, sifted: Sifted, row: int) -> Offer:
         entries, option = self._sieve.entries(row, sifted.wanted), sifted.option
         if len(entries) > 1:
-            devices, costs = self._costs[option]
-            own = costs[devices.searchsorted([entry.index for entry in entries])].round(11).tolist()
-            cost = dict(zip(entries, own, strict=True))
+            own = np.array([entry.index for entry in entries])
+            if option in self._costs:
+                devices, costs = self._costs[option]
+                costs = costs[devices.searchsorted(own)]
+            else:  # an alternative that seemed to be needed nowhere
+                costs = self._policy.device_costs(self._cluster, self._takings(option, own))
+            costs = _put_first(costs.round(11), self._favoured(own))
+            cost = dict(zip(entries, costs.tolist(), strict=True))
             idle = self._idle_neighbours(row, entries) if self._policy.packs else {}
             entries.sort(key=lambda entry: (cost[entry], _counters(entry), idle.get(entry, ())))
         return Offer(option, option.count or len(entries), tuple(entries), option.rules)
@@ -97,25 +106,35 @@ class Ranking:
         sizes = Counter(group for own in groups.values() for group in own if group[1] is not None)
         return {entry: tuple(sizes[group] for group in own) for entry, own in groups.items()}
 
-    def _price(self, sifted: Sifted) -> Numbers:
-        """Prices the option's devices. Returns, by node, the three sums of a `Trial` for the cheapest."""
-        books, option, devices = self._cluster.devices, sifted.option, sifted.devices
-        admin = option.request.admin_access
+    def _favoured(self, devices: Indices) -> Mask:
+        favoured = self._sieve.steer.favoured
+        return np.zeros(len(devices), bool) if favoured is None else favoured[devices]
+
+    def _takings(self, option: Option, devices: Indices) -> Takings:
+        books, admin = self._cluster.devices, option.request.admin_access
         by_kind = [
             (0.0, 0.0) if admin else gpu_fractions(kind, consumption(kind, option.asked) or ())
             for kind in books.kinds
         ]
-        memory, compute = np.array(by_kind).reshape(-1, 2).T[:, books.kind[devices]]
-        costs = self._policy.device_costs(self._cluster, Takings(devices, memory, compute))
+        return Takings(devices, *np.array(by_kind).reshape(-1, 2).T.take(books.kind[devices], axis=1))
+
+    def _price(self, sifted: Sifted) -> Numbers:
+        """Prices its devices. For each node's cheapest: how many are favoured, and the sums of a `Trial`."""
+        books, option, devices = self._cluster.devices, sifted.option, sifted.devices
+        self._sieve.allowance.spend(len(devices) // _PRICED_PER_STEP)
+        takings = self._takings(option, devices)
+        memory, compute = takings.memory, takings.compute
+        costs = self._policy.device_costs(self._cluster, takings)
         self._costs[option] = devices, costs
 
         rows, size = books.row[devices] + 1, len(self._tiers) + 1
-        picked = _cheapest(rows, costs, option.count, size)
+        favoured = self._favoured(devices)
+        picked = _cheapest(rows, _put_first(costs, favoured), option.count, size)
         devices, rows = devices[picked], rows[picked]
         memory_left, compute_left = books.memory_left[devices], books.compute_left[devices]
         before = np.minimum(memory_left, compute_left)
         after = np.maximum(0, np.minimum(memory_left - memory[picked], compute_left - compute[picked]))
-        weights = (costs[picked], before - after, (before == 1) & (after < 1))
+        weights = (favoured[picked], costs[picked], before - after, (before == 1) & (after < 1))
         return np.array([np.bincount(rows, each, size)[1:] for each in weights])
 
     def _guesses(self) -> Iterator[tuple[Wish, Mask]]:
@@ -136,6 +155,11 @@ class Ranking:
     def _is_gpus(self, sifted: Sifted) -> bool:
         books = self._cluster.devices
         return bool(np.array([kind.is_gpu for kind in books.kinds], bool)[books.kind[sifted.devices]].all())
+
+
+def _put_first(costs: Numbers, favour: Mask | Numbers) -> Numbers:
+    """Costs in the same order among those of equal favour, and lower wherever favour is higher."""
+    return costs - favour * np.ceil(np.ptp(costs) + 1) if favour.any() else costs
 
 
 def _cheapest(rows: Indices, costs: Numbers, count: int | None, size: int) -> Indices:

@@ -130,7 +130,7 @@ class _Search:
         for entry in entries:
             if entry in offer.failing:
                 if entry.kind.shared or not tally.on[entry]:
-                    raise selector_refusal(offer.option, entry)
+                    raise selector_refusal(offer.option, entry, self._devices)
             elif tally.room(offer, entry) > 0 and not tally.broken_rule(offer, entry):
                 yield entry
                 if first:

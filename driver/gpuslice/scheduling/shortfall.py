@@ -16,6 +16,7 @@ _OPTIONS_SHOWN = 3
 _WORDS = {
     Shortage.OTHER_DRIVER: "of a driver that gpuslice does not allocate",
     Shortage.TAINTED: "with a taint that it does not tolerate",
+    Shortage.BARRED: "kept from it by its queue's quota",
     Shortage.IN_USE: "in use",
     Shortage.NO_COUNTERS: "overlapping partitions that are in use",
 }

@@ -10,20 +10,24 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from gpuslice.cel.selector import SelectorError, compile_selector
+from gpuslice.cel.selector import SelectorError
+from gpuslice.scheduling.allowance import Allowance
 from gpuslice.scheduling.capacity import Kind, consumption
 from gpuslice.scheduling.cluster import Cluster
-from gpuslice.scheduling.devices import Entry
+from gpuslice.scheduling.devices import Devices, Entry
 from gpuslice.scheduling.labels import Mask
 from gpuslice.scheduling.needs import MOST_DEVICES, Filter, Option
 from gpuslice.scheduling.outcomes import Fault, Refusal, Shortage
 from gpuslice.scheduling.pools import Reach, reach_of
-from gpuslice.scheduling.verdicts import FAILS, MATCHES, verdicts
+from gpuslice.scheduling.steer import UNSTEERED, Steer
+from gpuslice.scheduling.verdicts import FAILS, MATCHES, known_verdicts, verdicts
 
 Indices = NDArray[np.intp]
 Numbers = NDArray[np.float64]
 
 _PLENTY = 1000 * MOST_DEVICES  # more shares than any pod's claims could ask for
+# A pod may have any number of claims, so sifting for a request is charged like a selector.
+_SIFTING_STEPS, _SIFTED_PER_STEP = 1000, 10
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,7 +58,15 @@ class Sifted:
 class Sieve:
     """Looks at the devices within reach of the `rows` of nodes, for one decision."""
 
-    def __init__(self, cluster: Cluster, rows: Mask, drivers: Collection[str] | None) -> None:
+    def __init__(
+        self,
+        cluster: Cluster,
+        rows: Mask,
+        drivers: Collection[str] | None,
+        allowance: Allowance | None = None,
+        steer: Steer = UNSTEERED,
+    ) -> None:
+        self.allowance, self.steer = allowance or Allowance(len(cluster.devices.entries)), steer
         self.cluster, self.rows, self._drivers = cluster, rows, drivers
         self._devices = cluster.devices
         self._reached: dict[Reach, Mask] = {}
@@ -62,10 +74,11 @@ class Sieve:
 
     def sift(self, option: Option) -> Sifted:
         devices, admin = self._devices, option.request.admin_access
+        self.allowance.spend(_SIFTING_STEPS + len(self.visible) // _SIFTED_PER_STEP)
         stages: list[Stage] = []
         passed, failing = self.visible, np.zeros_like(self.visible)
         for each in option.filters:
-            found = verdicts(devices, each.expression, passed)
+            found = verdicts(devices, each.selector, passed, self.allowance)
             failing |= passed & (found == FAILS)
             passed = passed & (found == MATCHES)
             stages.append(Stage(Shortage.SELECTOR, each, passed))
@@ -166,7 +179,7 @@ class Sieve:
     def check_all(self, sifted: Sifted) -> None:
         """`All` is an error, on any node, unless it can be known just which devices it means."""
         for row in (self.rows & (self.per_node(sifted.failing.nonzero()[0]) > 0)).nonzero()[0][:1]:
-            raise selector_refusal(sifted.option, self.entries(row, sifted.failing)[0])
+            raise selector_refusal(sifted.option, self.entries(row, sifted.failing)[0], self._devices)
         for (driver, name), pool in self._devices.flawed_pools.items():
             specs = [each.spec for each in pool.slices]
             reaches = {reach_of(spec, device) for spec in specs for device in spec.devices}
@@ -188,6 +201,7 @@ class Sieve:
         yield Shortage.CAPACITY_NOT_OFFERED, offered
         yield Shortage.UNUSABLE_POOL, devices.sound if devices.flawed_pools else None
         yield Shortage.TAINTED, self._kinds_where([_tolerated(option, kind) for kind in devices.kinds])
+        yield Shortage.BARRED, None if self.steer.barred is None else ~self.steer.barred
         if not option.request.admin_access:
             yield Shortage.IN_USE, ~devices.taken
             yield Shortage.NO_ROOM, room
@@ -237,15 +251,16 @@ class Sieve:
         return np.maximum(codes, 0, dtype=np.intp)
 
 
-def selector_refusal(option: Option, entry: Entry) -> Refusal:
+def selector_refusal(option: Option, entry: Entry, devices: Devices) -> Refusal:
     """The error of a device that is `failing`."""
     for each in option.filters:
         try:
-            compile_selector(each.expression).matches(entry.view)
+            if known_verdicts(devices, each.selector)[entry.index] != MATCHES:
+                each.selector.matches(entry.view)
         except SelectorError as error:
             return Refusal(Fault.BAD_SELECTOR, f"{option}, pool {entry.id[1]}: {each.owner} {error}")
-    # The verdict was kept, and a costly selector has been compiled afresh since.
-    return Refusal(Fault.BAD_SELECTOR, f"{option}: a selector costs too much: use fewer loops")
+    # Whether the stack overflows depends on how deep it already is, so that error alone may not come again.
+    return Refusal(Fault.BAD_SELECTOR, f"{option}: a selector is nested too deeply: flatten it")
 
 
 def _tolerated(option: Option, kind: Kind) -> bool:
