@@ -5,7 +5,7 @@ decision sifts and scores every device at once. What claims hold is kept apart f
 either may come first, and a slice that vanishes for a while frees nothing.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -125,23 +125,36 @@ class Devices:
 
     def hold(self, uid: str, results: Iterable[Result]) -> bool:
         """Makes these results all that the claim holds. True if that is a change."""
-        new = tuple(_holdings(results))
-        old = self._holdings.pop(uid, ())
-        if new:
-            self._holdings[uid] = new
-        if new == old:
+        new = tuple(holdings_of(results))
+        if new == self.held(uid):
             return False
-        touched = {device for device, _ in old + new}
-        for device in touched:
-            holders = [holder for holder in self._holders.pop(device, ()) if holder[0] != uid]
-            holders += [(uid, amounts) for held, amounts in new if held == device]
-            if holders:
+        self.rehold({uid: new})
+        return True
+
+    def held(self, uid: str) -> tuple[Holding, ...]:
+        return self._holdings.get(uid, ())
+
+    def rehold(self, changes: Mapping[str, tuple[Holding, ...]]) -> None:
+        """Like `hold`, for many claims at once: each device, node and pool is worked out once."""
+        touched: dict[DeviceId, list[tuple[str, Amounts | None]]] = {}
+        for uid, new in changes.items():
+            for device, _ in self._holdings.pop(uid, ()):
+                touched.setdefault(device, [])
+            for device, amounts in new:
+                touched.setdefault(device, []).append((uid, amounts))
+            if new:
+                self._holdings[uid] = new
+        rows = set()
+        for device, added in touched.items():
+            if holders := [each for each in self._holders.pop(device, ()) if each[0] not in changes] + added:
                 self._holders[device] = holders
             if entry := self.entry(device):
                 self._settle(entry)
+                rows.add(int(self.row[entry.index]))
+        for row in rows - {-1}:
+            self._sum_node(row)
         for pool in {device[:2] for device in touched} & self.counters_left.keys():
             self._settle_counters(pool)
-        return True
 
     def overbooked(self) -> list[frozenset[str]]:
         groups = [
@@ -216,6 +229,8 @@ class Devices:
             column[index] = 0
         self.columns.forget(index)
         self._settle(entry)
+        if row >= 0:
+            self._sum_node(row)
         return entry
 
     def _drop(self, entry: Entry) -> None:
@@ -279,8 +294,6 @@ class Devices:
         left = gpu_fractions(kind, tuple(entry.free.items()))
         self.memory_left[index], self.compute_left[index] = (0, 0) if entry.taken or min(left) <= 0 else left
         entry.left = 0 if entry.taken else max(0, min(left))
-        if entry.reach.node_name:
-            self._sum_node(int(self.row[index]))
 
     def _sum_node(self, row: int) -> None:
         self.by_node.set(
@@ -299,7 +312,7 @@ class Devices:
             self.starved[entry.index] = short and not entry.in_use
 
 
-def _holdings(results: Iterable[Result]) -> Iterator[Holding]:
+def holdings_of(results: Iterable[Result]) -> Iterator[Holding]:
     for result in results:
         if not result.admin_access:
             held = held_capacity(result)

@@ -23,6 +23,7 @@ _IMPATIENCE = 0.7  # GPUs lost by waiting until the cluster is full
 _RIVALS = 10  # so many gaps that a slice would fit halve the rate at which it comes to each
 _SCARCITY = 0.3  # how much dearer a model gets when pods that can use no other are short of it
 _SIZES_WEIGHED = 32
+_FEWEST_TOGETHER = 5
 
 
 @dataclass(frozen=True, slots=True)
@@ -115,9 +116,12 @@ def _stopping_worth(rates: Numbers, wait: Numbers) -> Numbers:
     worth = np.zeros((len(rates), STEPS + 1))
     rows = np.arange(len(rates)).reshape(-1, 1, 1)
     # A gap's worth depends only on gaps at least the smallest slice below it, so that many go together.
+    # With tiny slices more go together than that, for speed, and the nearest below stands in for them.
     smallest = int(sizes[rates > 0].min(initial=STEPS + 1))
-    for start in range(smallest, STEPS + 1, smallest):
-        gaps = np.arange(start, min(start + smallest, STEPS + 1))
+    together = max(smallest, _FEWEST_TOGETHER)
+    for start in range(smallest, STEPS + 1, together):
+        gaps = np.arange(start, min(start + together, STEPS + 1))
+        worth[:, gaps] = worth[:, start - 1 : start]
         rest = gaps[:, None] - sizes[:, None, :]
         gain = np.where(rest >= 0, sizes[:, None, :] / STEPS + worth[rows, np.maximum(rest, 0)], 0)
         # Whichever number of the best arrivals it is right to accept gives the highest x.

@@ -12,7 +12,7 @@ from gpuslice.scheduling.allowance import Allowance
 from gpuslice.scheduling.cluster import Cluster
 from gpuslice.scheduling.fragmentation import Fragmentation
 from gpuslice.scheduling.labels import Mask
-from gpuslice.scheduling.needs import MOST_DEVICES, class_policy, read_needs
+from gpuslice.scheduling.needs import MOST_DEVICES, Need, class_policy, read_needs
 from gpuslice.scheduling.offers import Offer
 from gpuslice.scheduling.outcomes import Fault, Invalid, NoFit, Placed, Refusal, Rejection, Shortage
 from gpuslice.scheduling.policies import BEST_FIT, DEFAULT_POLICY, FIRST_FIT, FRAGMENTATION, SPREAD
@@ -77,14 +77,18 @@ def _place(
     rows, turned_down = _open_nodes(cluster, pod, claims, avoid)
     sieve = Sieve(cluster, rows, drivers, allowance, steer)
     sifted = [[sieve.sift(option) for option in need] for need in needs]
-    _raise_where_kubernetes_would(sieve, sifted)
+    raise_where_kubernetes_would(sieve, sifted)
 
     if (promising := sieve.promising(sifted)).any():
-        ranking = Ranking(sieve, sifted, promising, pod, _POLICIES[class_policy(needs) or policy])
+        ranking = Ranking(sieve, sifted, promising, pod, policy_for(needs, policy))
         if found := _best(cluster, ranking, waiting):
             row, arrangement = found
             return allocate(waiting, needs, arrangement.picks, cluster.nodes.name(row))
     return no_fit(sieve, sifted, turned_down)
+
+
+def policy_for(needs: Sequence[Need], policy: str) -> Policy:
+    return _POLICIES[class_policy(needs) or policy]
 
 
 def _open_nodes(
@@ -121,7 +125,7 @@ def _ties(
         yield Shortage.AVOIDED, "passed over for now, after a failure there", others
 
 
-def _raise_where_kubernetes_would(sieve: Sieve, needs: list[list[Sifted]]) -> None:
+def raise_where_kubernetes_would(sieve: Sieve, needs: list[list[Sifted]]) -> None:
     """An error on any one node fails the pod, but only if Kubernetes' search gets as far as the error."""
     suspect = np.zeros_like(sieve.rows)
     for sifted in (each for need in needs for each in need):
@@ -139,6 +143,8 @@ def _raise_where_kubernetes_would(sieve: Sieve, needs: list[list[Sifted]]) -> No
         offers = [
             [offer for each in need if (offer := _literal_offer(sieve, each, row)).count] for need in needs
         ]
+        if not budget.admits(offers):
+            return
         with suppress(OutOfSteps):
             search_literally(offers, sieve.cluster.devices, budget)
 
@@ -178,8 +184,11 @@ def _best(cluster: Cluster, ranking: Ranking, claims: list[ResourceClaim]) -> tu
     for row, hoped in ranking:
         if best and (best[0] <= hoped or (patience := patience - 1) < 0):
             break
+        if not budget.admits(offers := ranking.offers(row)):
+            undecided = True
+            break
         try:
-            arrangement = arrange(ranking.offers(row), cluster.devices, budget, wish_budget)
+            arrangement = arrange(offers, cluster.devices, budget, wish_budget)
         except OutOfSteps:
             undecided = True
             if budget.steps:

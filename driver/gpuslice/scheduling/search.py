@@ -18,6 +18,8 @@ from gpuslice.scheduling.tally import Tally
 STEPS_PER_DECISION = 100_000
 STEPS_PER_SEARCH = 50_000
 STEPS_FREE = 100  # in each search, so that thousands of plain refusals do not add up to a puzzle
+# Setting a node up for a search is counted apart: a look for each device of each request, and a few more.
+LOOKS_PER_DECISION, _LOOKS_PER_OFFER = 40_000, 4
 # The search recurses once for each device.
 MOST_DEVICES_PER_POD = 256
 
@@ -32,6 +34,13 @@ class Budget:
     def __init__(self) -> None:
         self.steps = STEPS_PER_DECISION
         self.refuted: set[Hashable] = set()
+        self._looks = LOOKS_PER_DECISION
+
+    def admits(self, needs: Sequence[Sequence[Offer]]) -> bool:
+        """Whether the decision may go on to the node with these offers. The first is always admitted."""
+        admitted = self._looks > 0
+        self._looks -= sum(_LOOKS_PER_OFFER + len(offer.devices) for need in needs for offer in need)
+        return admitted
 
 
 def search(needs: Sequence[Sequence[Offer]], devices: Devices, budget: Budget) -> list[Pick] | None:

@@ -4,6 +4,7 @@ It lets through whatever could fit, and little else, so the search seldom looks 
 remembers why it turned each device down, which is what a waiting user is told.
 """
 
+from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -50,7 +51,7 @@ class Sifted:
     wanted: Mask
     """The devices it may have. For `All`, the devices it must have, whether or not it can."""
     devices: Indices
-    """Those it can have, and for each the `shares` that fit."""
+    """Those it can have, and for each the `shares` that fit, which need not be counted beyond its own."""
     shares: Numbers
     nodes: Mask
 
@@ -74,7 +75,7 @@ class Sieve:
 
     def sift(self, option: Option) -> Sifted:
         devices, admin = self._devices, option.request.admin_access
-        self.allowance.spend(_SIFTING_STEPS + len(self.visible) // _SIFTED_PER_STEP)
+        self.allowance.spend(sifting_steps(devices))
         stages: list[Stage] = []
         passed, failing = self.visible, np.zeros_like(self.visible)
         for each in option.filters:
@@ -99,7 +100,8 @@ class Sieve:
             count = self.per_node(usable, shares)
             nodes = (count > 0) & (self.per_node((wanted & ~passed).nonzero()[0]) == 0)
         else:
-            wanted, shares = passed, self._shares(option, usable)
+            wanted = passed
+            shares = np.ones(len(usable)) if option.count == 1 else self._shares([option], usable)
             failing &= devices.sound if admin else devices.sound & ~devices.taken
             nodes = self.per_node(usable, shares) >= option.count
         return Sifted(option, tuple(stages), failing, wanted, usable, shares, nodes & self.rows)
@@ -111,27 +113,66 @@ class Sieve:
             rows &= np.logical_or.reduce([each.nodes for each in need])
         plain = [need for need in needs if not need[0].option.request.admin_access]
         if len(plain) > 1:
-            most = np.zeros(len(self.visible))
-            for each in (each for need in plain for each in need):
-                most[each.devices] = np.maximum(most[each.devices], self._shares(each.option, each.devices))
-            used = most.nonzero()[0]
+            options = [each for need in plain for each in need]
+            used = self._union(options).nonzero()[0]
             least = sum(min(each.option.least for each in need) for need in plain)
-            rows &= self.per_node(used, most[used]) >= least
+            rows &= self.per_node(used, self._shares([each.option for each in options], used)) >= least
+            rows &= self._roomy([need[0] for need in plain if len(need) == 1])
         fixed = [need[0] for need in needs if len(need) == 1]
-        for rule in {rule for each in fixed for rule in each.option.rules if not rule.distinct}:
-            rows &= self.grouped([each for each in fixed if rule in each.option.rules], rule.attribute)
+        for rule in {rule for each in fixed for rule in each.option.rules}:
+            bound = [each for each in fixed if rule in each.option.rules]
+            self.allowance.spend(len(bound) * sifting_steps(self._devices))
+            rows &= (self._varied if rule.distinct else self.grouped)(bound, rule.attribute)
         return rows
+
+    def _roomy(self, options: Sequence[Sifted]) -> Mask:
+        """The nodes whose devices have, in sum, as much of each capacity as these options take at least."""
+        union, devices = self._local_union(options), self._devices
+        if union is None:
+            return self.rows
+        needed: defaultdict[str, Numbers] = defaultdict(lambda: np.zeros(len(self.rows)))
+        for each in options:
+            for name, takes in self._takes(each.option).items():
+                least = np.full(len(self.rows), np.inf)
+                np.minimum.at(
+                    least, devices.row[each.devices], np.maximum(takes, 0)[devices.kind[each.devices]]
+                )
+                needed[name] += least * each.option.least
+        used, rows = union.nonzero()[0], self.rows.copy()
+        for name, amounts in needed.items():
+            rows &= self.per_node(used, devices.free[name][used]) * (1 + 1e-9) >= amounts
+        return rows
+
+    def _varied(self, bound: Sequence[Sifted], attribute: str) -> Mask:
+        """The nodes whose devices have a different value of the attribute for each share of these options."""
+        union = self._local_union(bound)
+        if union is None:
+            return self.rows
+        group = self._groups(attribute, union)[union]
+        row_of_group = np.full(int(group.max(initial=0)) + 1, -1)
+        row_of_group[group] = self._devices.row[union]
+        values = np.bincount(row_of_group[1:] + 1, minlength=len(self.rows) + 1)[1:]
+        return values >= sum(each.option.least for each in bound)
+
+    def _local_union(self, options: Sequence[Sifted]) -> Mask | None:
+        """Their devices; None if one is attached to many nodes, which is left to the search."""
+        union = self._union(options)
+        return None if (union & (self._devices.row < 0)).any() else union
+
+    def _union(self, options: Sequence[Sifted]) -> Mask:
+        union = np.zeros_like(self.visible)
+        for each in options:
+            union |= each.stages[-1].passed if each.stages else self.visible
+        return union
 
     def grouped(self, bound: Sequence[Sifted], attribute: str, *, apart: bool = False) -> Mask:
         """The nodes where devices with one value of the attribute could meet each of these options.
 
         With `apart`, the options are taken to want different devices for every share.
         """
-        union = np.zeros_like(self.visible)
-        for each in bound:
-            union[each.devices] = True
-        if (self._devices.row[union] < 0).any():
-            return self.rows  # an attached device is in many nodes' groups: leave it to the search
+        union = self._local_union(bound)
+        if union is None:
+            return self.rows
         group = self._groups(attribute, union)
         size = int(group.max(initial=0)) + 1
         enough = np.arange(size) > 0
@@ -210,34 +251,36 @@ class Sieve:
     def _kinds_where(self, passes: list[bool]) -> Mask | None:
         return None if all(passes) else np.array(passes)[self._devices.kind]
 
-    def _takes(self, option: Option) -> Iterator[tuple[Numbers, Numbers]]:
-        """For each capacity: what is free, by device, and what a share takes, by kind."""
+    def _takes(self, option: Option) -> dict[str, Numbers]:
+        """What a share takes of each capacity, by kind. Admin access takes nothing."""
         takes: dict[str, list[float]] = {}
-        for kind in self._devices.kinds:
+        for kind in () if option.request.admin_access else self._devices.kinds:
             for name, number in consumption(kind, option.asked) or ():
                 takes.setdefault(name, [-np.inf] * len(self._devices.kinds))[kind.number] = number
-        for name, by_kind in takes.items():
-            yield self._devices.free[name], np.array(by_kind, np.float64)
+        return {name: np.array(by_kind, np.float64) for name, by_kind in takes.items()}
 
     def _room(self, option: Option) -> Mask | None:
         """Floats may round two close amounts together, but never swap them, so nothing that fits is lost."""
         room = None
-        for free, takes in () if option.request.admin_access else self._takes(option):
-            enough = free >= takes[self._devices.kind]
+        for name, takes in self._takes(option).items():
+            enough = self._devices.free[name] >= takes.take(self._devices.kind)
             room = enough if room is None else room & enough
         return room
 
-    def _shares(self, option: Option, usable: Indices) -> Numbers:
-        """At least as many as fit on each device."""
+    def _shares(self, options: Sequence[Option], usable: Indices) -> Numbers:
+        """At least as many as fit on each device, in any mixture of the options.
+
+        One may be short of memory and another of compute, so a mixture can hold more than either alone.
+        """
+        least: dict[str, Numbers] = {}
+        for name, takes in (item for option in options for item in self._takes(option).items()):
+            least[name] = np.minimum(least.get(name, np.inf), np.where(takes < 0, np.inf, takes))
         kinds = self._devices.kind[usable]
-        shared = np.array([kind.shared for kind in self._devices.kinds], bool)[kinds]
-        shares = np.where(shared, np.inf, 1.0)
-        for free, takes in () if option.request.admin_access else self._takes(option):
-            if (takes > 0).any():
-                each = takes[kinds]
-                fitting = np.divide(free[usable], each, out=np.full(len(usable), np.inf), where=each > 0)
-                np.minimum(shares, np.floor(fitting + 1e-9), out=shares)
-        return np.minimum(shares, _PLENTY)
+        shares = np.array([_PLENTY if kind.shared else 1 for kind in self._devices.kinds], np.float64)[kinds]
+        for name, takes in least.items():
+            each = np.where(np.isfinite(takes) & (takes > 0), takes, np.nan)[kinds]
+            np.fmin(shares, np.floor(self._devices.free[name][usable] / each + 1e-9), out=shares)
+        return shares
 
     def _groups(self, attribute: str, wanted: Mask) -> Indices:
         """The same number for devices of one node with one value of the attribute; 0 for those without."""
@@ -249,6 +292,11 @@ class Sieve:
 
         codes = self._devices.columns.codes(("group", attribute), wanted, find)
         return np.maximum(codes, 0, dtype=np.intp)
+
+
+def sifting_steps(devices: Devices) -> int:
+    """What one `Sieve.sift` is charged, apart from its selectors."""
+    return _SIFTING_STEPS + len(devices.live) // _SIFTED_PER_STEP
 
 
 def selector_refusal(option: Option, entry: Entry, devices: Devices) -> Refusal:

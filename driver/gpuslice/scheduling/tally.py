@@ -1,7 +1,7 @@
 """What a search has picked so far, on top of the books, which it never touches."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from math import inf
 
 from gpuslice.scheduling.devices import Devices, Entry
@@ -41,8 +41,7 @@ class Tally:
                 return 0
             shares = 1.0
         else:
-            takes = offer.takes(entry)
-            shares = min((self._left(entry, name) // number for name, number in takes if number), default=inf)
+            shares = self._fitting(entry, offer.takes(entry))
         if any(number > self._counter_left(entry, counter) for counter, number in self._draws(offer, entry)):
             return 0
         return shares
@@ -62,6 +61,7 @@ class Tally:
         it. With the hardest first, that finds a hopeless claim out at once, not after every permutation.
         """
         most: dict[Entry, float] = {}
+        least: dict[Entry, dict[str, int]] = {}
         asked: Counter[str] = Counter()
         demand = 0
         by_rule: defaultdict[Rule, list[tuple[dict[Entry, float], int]]] = defaultdict(list)
@@ -79,9 +79,12 @@ class Tally:
             if offer.admin:
                 continue
             demand += count
-            for entry, room in shares.items():
-                most[entry] = max(room, most.get(entry, 0))
             takes = [dict(offer.takes(entry)) for entry in shares]
+            for (entry, room), own in zip(shares.items(), takes, strict=True):
+                # One offer may be short of memory and another of compute, so a mixture can hold more.
+                before = least.get(entry, own)
+                least[entry] = mixed = {name: min(number, before[name]) for name, number in own.items()}
+                most[entry] = room if mixed == own else self._fitting(entry, mixed.items())
             asked.update({name: count * min(each.get(name, 0) for each in takes) for name in takes[0]})
             if self._total(most) < demand or any(
                 sum(self._left(entry, name) for entry in most if name in entry.free) < number
@@ -108,6 +111,9 @@ class Tally:
             )
             total += min([len(entries), *limits])
         return total
+
+    def _fitting(self, entry: Entry, takes: Iterable[tuple[str, int]]) -> float:
+        return min((self._left(entry, name) // number for name, number in takes if number), default=inf)
 
     def _left(self, entry: Entry, capacity: str) -> int:
         return entry.free[capacity] - self._spent[entry, capacity]

@@ -14,12 +14,12 @@ MATCHES, DIFFERS, FAILS = 1, 2, 3
 
 _TOLD_BY_KIND = (("driver",), ("allowMultipleAllocations",))
 # The devices that numpy gets through in the time of one step.
-_MASKED_PER_STEP, _SORTED_PER_STEP = 200, 5
+_MASKED_PER_STEP, _SORTED_PER_STEP = 80, 5
 
 
 def verdicts(devices: Devices, selector: Selector, wanted: Mask, budget: Budget) -> NDArray[np.int32]:
     """By device, good wherever `wanted` is true. Only what is not known yet is paid for."""
-    budget.spend(50 + len(wanted) // _MASKED_PER_STEP)
+    budget.spend(80 + len(wanted) // _MASKED_PER_STEP)
     found = known_verdicts(devices, selector)
     new = wanted & (found == UNKNOWN)
     if new.any():
