@@ -7,7 +7,7 @@ import argparse
 import sys
 import time
 
-from benchmarks import sharing_changes, sharing_costs, sharing_shares
+from benchmarks import sharing_changes, sharing_costs, sharing_mishaps, sharing_shares
 from benchmarks.report import Report
 
 ROWS = {
@@ -19,6 +19,7 @@ ROWS = {
         sharing_shares.work,
         sharing_shares.latency,
         sharing_shares.peers,
+        sharing_mishaps.mishaps,
         sharing_costs.gate,
         sharing_costs.footprint,
         sharing_changes.changes,

@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 
 from gpuslice.api.errors import BadInput
 from gpuslice.cli import agent, run
-from tests.shim.machine import GIB, GPUS, GPUSLICE, PUPPET, Machine, Puppet, eventually
+from tests.shim.machine import GIB, GPUS, GPUSLICE, PUPPET, Machine, Puppet, eventually, refused
 
 ALL = GPUS[0].profile.memory - GPUS[0].profile.reserved
 
@@ -57,13 +57,22 @@ def test_a_missing_command_is_status_127(machine):
         'os.execvp("env", ["env", "-i", *command])',
         "subprocess.run(command, env={})",
         'subprocess.run(command, env={"LD_PRELOAD": "libm.so.6"})',
+        "os.environ.clear(); os.system(shlex.join(command))",
         "os.waitpid(os.posix_spawn(command[0], command, {}), 0)",
     ],
 )
 def test_the_limit_survives_an_empty_environment(machine, how):
-    code = f"import os, subprocess; command = {list(PUPPET)!r}; {how}"
+    code = f"import os, shlex, subprocess; command = {list(PUPPET)!r}; {how}"
     process = machine.start(machine.run_command("--memory", "1Gi", "--", sys.executable, "-c", code))
     assert Puppet(process)("start()\nmemory()[1]") == GIB
+
+
+def test_a_command_that_picks_another_gpu_for_itself_is_refused_it(machine, capfd):
+    program = Puppet(machine.start(machine.run_command("--memory", "1Gi", "--gpu", "1", "--", *PUPPET)))
+    with refused(46):
+        program('os.environ["CUDA_VISIBLE_DEVICES"] = "0,1"\nstart(0)')
+    assert "no slice of CUDA device 0" in capfd.readouterr().err
+    assert program("start(1)\nmemory()[1]") == GIB
 
 
 def test_slices_are_packed_tightly_and_never_overbooked(machine):

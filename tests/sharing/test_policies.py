@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 from gpuslice.sharing.adaptive import Adaptive
 from gpuslice.sharing.kubeshare import KubeShare
+from gpuslice.sharing.meter import Use
 from gpuslice.sharing.policy import MS, SECOND, Change, Settings
 from gpuslice.simulate.share import simulate
 from gpuslice.simulate.share_tenants import read_tenants
@@ -66,6 +67,33 @@ def test_long_kernels_may_not_fill_gaps_at_the_cost_of_a_guarantee():
     assert shares([gappy])[0] >= 100 * 40 / (60 / 0.8) - 1
 
 
+def test_a_slice_that_waits_after_every_kernel_keeps_its_guarantee_and_leaves_its_neighbour_its_own():
+    waiting, queueing = shares(run("compute=80,work=2,gap=0.1", "compute=20,kernel=20"))
+    assert 19 <= queueing <= 22 and waiting >= 74  # Alone it would have 95.
+
+
+def test_a_slice_that_is_ahead_in_proportion_but_short_of_its_guarantee_yields_to_nobody():
+    policy, uses = Adaptive(Settings(), 0), {"wasteful": Use(), "neighbour": Use()}
+    for (name, use), compute, charge in zip(uses.items(), (80, 20), (8, 3), strict=True):
+        policy.set_share(name, compute, 100)
+        use.busy_now = use.wanting_now = 1
+        use.busy = use.charge = charge * MS
+    *_, gates = (policy.step(step * 20 * MS, uses) for step in range(1, 200))
+    assert gates["neighbour"].rank == gates["wasteful"].rank and gates["neighbour"].open_until
+
+
+@pytest.mark.parametrize(("silent", "shut"), [(0, True), (1, False)])
+def test_no_gate_is_shut_for_the_guarantee_of_a_slice_that_has_been_stopped(silent, shut):
+    policy, uses = Adaptive(Settings(), 0), {"owner": Use(), "neighbour": Use()}
+    for (name, use), compute in zip(uses.items(), (90, 10), strict=True):
+        policy.set_share(name, compute, 100)
+        use.busy_now = use.wanting_now = 1
+        use.busy, use.charge = 20 * MS, 10 * MS
+    uses["owner"].silent_now = silent
+    gates = [policy.step(step * 20 * MS, uses)["neighbour"] for step in range(1, 20)]
+    assert any(gate.open_until == 0 for gate in gates) == shut
+
+
 @pytest.mark.parametrize("work", ["work=60,gap=40", "work=2,gap=2", "work=1,gap=0.5"])
 def test_gaps_are_filled(work):
     assert sum(shares(run(f"compute=30,{work},kernel=0.5", "compute=70", seconds=2), until=2)) > 99
@@ -78,7 +106,7 @@ def test_a_waking_slice_has_right_of_way():
 
 def test_the_first_change_gives_a_new_slice_its_first_burst_at_full_speed():
     tenants = "compute=30,work=70,gap=1000,start=100", "compute=70"
-    assert run(*tenants, seconds=1)[0].latencies[0] < 80 * MS
+    assert run(*tenants, seconds=1)[0].latencies[0] < 90 * MS
     assert run(*tenants, seconds=1, without=Change.START)[0].latencies[0] > 100 * MS
 
 

@@ -20,9 +20,13 @@ class Failed(Exception):
     pass
 
 
+def wide(argument):
+    return c_uint64(argument) if isinstance(argument, int) else argument
+
+
 def call(symbol, *arguments):
     """The driver's result. Every number is passed as 64 bits."""
-    return getattr(cuda, symbol)(*(c_uint64(a) if isinstance(a, int) else a for a in arguments))
+    return getattr(cuda, symbol)(*map(wide, arguments))
 
 
 def do(symbol, *arguments):
@@ -57,14 +61,20 @@ def alloc(size):
     return make("cuMemAlloc_v2", size)
 
 
-def unhooked_address(symbol):
+def unhooked_address(symbol, library=cuda):
     libc = ctypes.CDLL(None)
     libc.dlvsym.restype = ctypes.c_void_p
     oldest = b"GLIBC_2.17" if os.uname().machine == "aarch64" else b"GLIBC_2.2.5"
     look_up = ctypes.CFUNCTYPE(ctypes.c_void_p, c_uint64, ctypes.c_char_p)(
         libc.dlvsym(None, b"dlsym", oldest)
     )
-    return look_up(cuda._handle, symbol.encode())
+    return look_up(library._handle, symbol.encode())
+
+
+def call_hook(symbol, *arguments):
+    """The shim's own function, which `dlsym` hides if the driver has none of that name."""
+    address = unhooked_address(symbol, ctypes.CDLL(os.environ["LD_PRELOAD"]))
+    return ctypes.CFUNCTYPE(ctypes.c_int)(address)(*map(wide, arguments))
 
 
 def alloc_unseen(size):

@@ -18,7 +18,7 @@ pytestmark = pytest.mark.skipif(not SHIM.exists(), reason="the shim is not built
 
 # Whatever NVIDIA names like this takes memory or time, so each is either hooked or excused below.
 SUSPECT = re.compile(
-    r"Launch|Alloc(?!ation)|(Array|Array3D|Ctx|Mem|MemPool)Create|PrimaryCtxRe|Memset(?!Node)"
+    r"Launch|Alloc(?!ation)|(Array|Array3D|Ctx|Mem|MemPool)Create|PrimaryCtxRe|Mem(set|cpy)(?!Node)"
 )
 EXCUSED = {
     "cuMemAllocHost": "host memory",
@@ -26,6 +26,7 @@ EXCUSED = {
     "cuLaunchHostFunc": "runs on the CPU",
     "cuGraphMemAllocNodeGetParams": "a query",
 }
+COPY_ENGINES = re.compile(r"cuMemcpy.*(Hto|toH|Peer)")
 # With 32-bit pointers, and a slice refuses to allocate any.
 ANCIENT = re.compile(r"cuMem(set|cpy|Free)")
 
@@ -61,7 +62,7 @@ def test_every_abi_of_whatever_takes_memory_or_time_is_hooked(hooks):
     wanted = {
         (name, int(version), flavour)
         for name, version, flavour in typedefs
-        if (name in names or (SUSPECT.search(name) and name not in EXCUSED))
+        if (name in names or (SUSPECT.search(name) and name not in EXCUSED and not COPY_ENGINES.match(name)))
         and not (int(version) < 3020 and ANCIENT.match(name))
     }
     newest = int(re.search(r"#define CUDA_VERSION (\d+)", nvidias("cuda.h").read_text())[1])

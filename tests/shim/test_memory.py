@@ -178,6 +178,15 @@ def test_a_graphs_memory_is_charged_when_the_driver_takes_it(machine, name, prog
     assert machine.use(name).memory == CONTEXT + GIB == machine.held(program)
 
 
+def test_what_a_pool_keeps_is_taken_back_for_a_graph(machine, name, program):
+    program("""
+        do("cuMemPoolSetAttribute", make("cuDeviceGetDefaultMemPool", 0), 4, byref(c_uint64(1 << 60)))
+        synced(do("cuMemFreeAsync", make("cuMemAllocAsync", GIB, stream), stream))
+        do("cuGraphLaunch", temporary(GIB), stream)
+    """)
+    assert machine.use(name).memory == CONTEXT + GIB == machine.held(program)
+
+
 def test_trimming_graph_memory_refunds_it(machine, name, program):
     program('synced(do("cuGraphLaunch", temporary(GIB), stream))\ndo("cuDeviceGraphMemTrim", 0)')
     assert machine.use(name).memory == CONTEXT
@@ -212,6 +221,13 @@ def test_a_green_context_pays_for_the_primary_one_under_it(machine, name):
     assert machine.use(name).memory == CONTEXT == machine.held(program)
     program('do("cuGreenCtxDestroy", green)')
     assert machine.use(name).memory == 0
+
+
+def test_memory_held_beside_a_new_context_is_not_taken_for_its_cost(machine, name):
+    early = machine.puppet(name, started=False)
+    early('do("cuInit", 0)\nmake("cuMemCreate", GIB, buffer("iiii", 1, 0, 1, 0), 0)\nstart()')
+    machine.puppet(name)
+    assert machine.use(name).memory == GIB + 2 * CONTEXT
 
 
 def test_a_slice_too_small_for_a_context_gets_none(machine):

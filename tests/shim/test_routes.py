@@ -24,6 +24,33 @@ int main(void) {
 }
 """
 
+# Its exit handler is older than the shim's, so it runs later, as the driver's own does.
+LATE_WORKER = """
+#include <stdlib.h>
+#include <sys/stat.h>
+#include <unistd.h>
+int cuInit(), cuDevicePrimaryCtxRetain(), cuCtxSetCurrent(), cuModuleLoadData(), cuModuleGetFunction();
+int cuLaunchKernel(), cuCtxSynchronize();
+static void *made, *spin;
+static long ns = 1e6;
+static int launch(void) { return cuLaunchKernel(spin, 1, 1, 1, 1, 1, 1, 0, 0L, (void *[]){&ns}, 0L); }
+static int threads(void) { struct stat task; stat("/proc/self/task", &task); return task.st_nlink - 2; }
+static int before;
+static void at_end(void) {
+    alarm(30);
+    for (int i = 0; i < 100; i++) if (launch()) _exit(3);
+    while (threads() == before) usleep(1000);
+    _exit(cuCtxSynchronize());
+}
+int main(void) {
+    atexit(at_end);
+    cuInit(0), cuDevicePrimaryCtxRetain(&made, 0), cuCtxSetCurrent(made);
+    cuModuleLoadData(&made, ""), cuModuleGetFunction(&spin, made, "spin"), launch();
+    before = threads();
+    return 4;
+}
+"""
+
 # As OpenMP and many profilers do: wraps a function, and finds the real one with RTLD_NEXT.
 INTERPOSER = """
 #define _GNU_SOURCE
@@ -56,6 +83,11 @@ def test_a_program_linked_to_the_driver_is_limited(machine, build, flag):
     program = build(LINKED, "linked", flag, mock.library("libcuda.so.1"))
     assert subprocess.run([program], env=machine.environment()).returncode == 0
     assert subprocess.run([program], env=machine.environment(machine.add())).returncode == OUT_OF_MEMORY
+
+
+def test_at_exit_the_shim_stops_polling_the_driver_and_late_work_still_runs(machine, build):
+    program = build(LATE_WORKER, "late", "-std=gnu11", mock.library("libcuda.so.1"))
+    assert subprocess.run([program], env=machine.environment(machine.add())).returncode == 0
 
 
 LOOKUPS = """

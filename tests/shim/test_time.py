@@ -40,6 +40,16 @@ FILLS = {
     "cuMemsetD8_v2": "memory_block, 0, 64",
     "cuMemsetD32Async_ptsz": "memory_block, 0, 64, 0",
     "cuMemcpyDtoDAsync_v2": "memory_block, memory_block + 64, 64, stream",
+    "cuMemcpy": "memory_block, memory_block + 64, 64",
+    "cuMemcpyAsync_ptsz": "memory_block, memory_block + 64, 64, 0",
+}
+# Each is given its destination as `to`. The mock lacks some, which the gate does not know beforehand.
+COPIES = {
+    "cuMemcpyAsync": "to, memory_block, 64, stream",
+    "cuMemcpy2DAsync_v2": 'buffer("16xi12xQ32xi12xQ16xQQ", 2, memory_block, 4, to, 8, 8), stream',
+    "cuMemcpy3D_v2": 'buffer("32xi12xQ64xi12xQ32xQQQ", 4, memory_block, 4, to, 4, 4, 4)',
+    "cuMemcpyBatchAsync_v2": '*(buffer("Q", n) for n in (to, memory_block, 64)), 1, 0, 0, 0, stream',
+    "cuMemcpy3DBatchAsync_v2": '1, buffer("iQ24xiQ24xQQQ", 1, memory_block, 1, to, 4, 4, 4), 0, stream',
 }
 
 
@@ -75,6 +85,15 @@ def test_fills_and_copies_on_the_device_are_held_too(machine, symbol):
     assert is_held(program)
 
 
+@pytest.mark.parametrize("symbol", COPIES)
+def test_a_copy_that_may_go_anywhere_is_held_only_if_it_stays_on_the_device(machine, symbol):
+    _, program = indebted(machine)
+    copy = f'call_hook("{symbol}", {COPIES[symbol]})'
+    program(f'to = make("cuMemAllocHost_v2", 64)\n{copy}')  # Had it been held, the debt would be paid.
+    program.send(f"to = memory_block + 64\n{copy}")
+    assert is_held(program)
+
+
 def test_a_capture_is_neither_held_nor_charged(machine):
     _, program = indebted(machine)
     program("captured(lambda s: [launch(spin, 1000, s) for _ in range(1000)])")
@@ -101,6 +120,21 @@ def test_a_program_that_never_waits_cannot_queue_far_ahead(machine):
     program = machine.puppet(machine.add())
     program("spin = kernel()\nfor _ in range(40): launch(spin, 10)\nNone")
     assert machine.busy(program) > 0.4 - 0.1
+
+
+@pytest.mark.parametrize(
+    "warm_up",
+    [
+        "launch(spin, 0)",
+        'for _ in range(999): do("cuLaunchKernel", spin, 9999, *SHAPE[1:], 0, parameters(0), None)',
+    ],
+    ids=["once", "on another grid"],
+)
+def test_a_kernel_that_was_quick_in_a_warm_up_cannot_queue_far_ahead(machine, warm_up):
+    program = machine.puppet(machine.add())
+    program(f'spin = kernel()\n{warm_up}\ndo("cuCtxSynchronize")')
+    program("for _ in range(20): launch(spin, 20)\nNone")
+    assert machine.busy(program) > 0.2
 
 
 def test_an_idle_program_is_not_charged(machine):

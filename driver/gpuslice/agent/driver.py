@@ -59,12 +59,12 @@ class Driver:
             questions, self._node.questions = self._node.questions, {}
             gpus = {tenant.slice.gpu for tenant, _ in questions.values()}
             readings = await asyncio.to_thread(self._read, [gpu for gpu in gpus if gpu in self.audits])
-            for client, (tenant, serial) in questions.items():
+            for client, (tenant, question) in questions.items():
                 memory = 0
                 if client.process and tenant.slice.gpu in readings:
                     memory = readings[tenant.slice.gpu].get(client.process.pid, 0)
                     self.audits[tenant.slice.gpu].forget(client.process.pid)
-                tenant.measured(client, serial, memory)
+                tenant.measured(client, question, memory)
             await asyncio.sleep(_BREATHER_SECONDS)
 
     def _discover(self) -> tuple[Gpu, ...]:

@@ -10,6 +10,7 @@ from gpuslice.agent.pages import ROWS, Lights
 from gpuslice.agent.store import Record, Store
 from gpuslice.agent.tenant import Client, Tenant
 from gpuslice.agent.timekeeper import Timekeeper
+from gpuslice.agent.wire import Message
 from gpuslice.sharing.policy import NEVER, SECOND, Policy
 
 log = logging.getLogger(__name__)
@@ -20,7 +21,7 @@ class Node:
         self.store = store
         self.tenants: dict[str, Tenant] = {}
         # The latest MEASURE of each process that is waiting for NVML's answer.
-        self.questions: dict[Client, tuple[Tenant, int]] = {}
+        self.questions: dict[Client, tuple[Tenant, Message]] = {}
         self.asked = asyncio.Event()
         self._make_policy = make_policy
         self._lights = Lights()
@@ -84,8 +85,8 @@ class Node:
                 timekeeper.rescue_rows = row + 1 if row else 0
         return self._timekeepers[gpu]
 
-    def _note_question(self, tenant: Tenant, client: Client, serial: int) -> None:
-        self.questions[client] = tenant, serial
+    def _note_question(self, tenant: Tenant, client: Client, question: Message) -> None:
+        self.questions[client] = tenant, question
         self.asked.set()
 
     def _replan(self) -> None:

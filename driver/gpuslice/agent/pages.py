@@ -152,7 +152,11 @@ class Lights:
         self._memory[row * ROW_SIZE + seat] = 0
 
     def wake(self, row: int, futex: int) -> None:
-        # Not atomic, and need not be: any new value sends a late sleeper to look again.
+        """Write the gates first: a process makes the word odd, and looks at its gate again, before it sleeps."""
         offset = row * ROW_SIZE + futex
-        self._futexes[offset // 4] = (self._futexes[offset // 4] + 2) & 0xFFFFFFFF
+        word = self._futexes[offset // 4]
+        if not word & 1:
+            return
+        # Not atomic, and need not be: any new value sends a late sleeper to look again.
+        self._futexes[offset // 4] = (word + 1) & 0xFFFFFFFF
         _syscall(_FUTEX, ctypes.c_void_p(self._address + offset), _FUTEX_WAKE, 0x7FFFFFFF, None, None, 0)

@@ -49,6 +49,7 @@ def admit(node: Node, gpus: Sequence[Gpu], wanted: Admit, owner: Process, extra:
         environment={
             **extra,
             "GPUSLICE_SLICES": ":".join(str(node.store.directory(one.id)) for one in slices),
+            "GPUSLICE_CONFINED": "1",
             "CUDA_VISIBLE_DEVICES": ",".join(one.gpu for one in slices),
         },
     )

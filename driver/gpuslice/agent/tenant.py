@@ -52,7 +52,7 @@ class Tenant:
         record: Record,
         store: Store,
         timekeeper: Timekeeper,
-        measure: Callable[["Tenant", Client, int], None],
+        measure: Callable[["Tenant", Client, Message], None],
         replan: Callable[[], None],
     ) -> None:
         self.record = record
@@ -129,14 +129,15 @@ class Tenant:
             self._unseen = unseen
             self._publish()
 
-    def measured(self, client: Client, serial: int, memory: int) -> None:
+    def measured(self, client: Client, question: Message, memory: int) -> None:
         """Answer a MEASURE. The shim will book the difference itself."""
         if client in self.clients:
-            self._context_cost = min(self._context_cost or memory, memory or self._context_cost)
+            if memory and not question.a:  # Only a process with nothing else shows what a context costs.
+                self._context_cost = min(self._context_cost or memory, memory)
             if client.process:
                 self._unseen.pop(client.process.pid, None)
             self._publish()
-            self._answer(client, Answer.GRANTED, serial, memory)
+            self._answer(client, Answer.GRANTED, question.serial, memory)
 
     def _stop_listening(self) -> None:
         if self._listener:
@@ -218,7 +219,7 @@ class Tenant:
                 self.ledger.keep(client.holder, message.a)
                 self._publish()
             case Kind.MEASURE:
-                self._measure(self, client, message.serial)
+                self._measure(self, client, message)
             case Kind.RING:
                 if self.timekeeper.policy.wants_requests:
                     self.timekeeper.step()

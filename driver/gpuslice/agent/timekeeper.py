@@ -75,6 +75,9 @@ class Timekeeper:
         edges, self._departures = self._departures, []
         silences = [page.read(name, since, now, _STOPPED, edges) for page, name, _ in self.seated]
         self._meter.read(now, edges)
+        for (_, name, _), silence in zip(self.seated, silences, strict=True):
+            if silence >= _UNRESPONSIVE:
+                self._meter.uses[name].silent_now += 1
         for name, use in self._meter.uses.items():
             if use.charge:
                 self.charged[name] += use.charge

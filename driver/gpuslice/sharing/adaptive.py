@@ -8,6 +8,10 @@ with long kernels has begun to cost someone their guarantee.
 Two accounts are kept for each slice. Its *lag* is the GPU time it is owed, were time divided among the active
 slices in proportion to their guarantees. Its *allowance* fills at the rate of its limit. Either can be saved
 up to the slice's quota, and either goes negative when queued work overruns: that is its debt.
+
+Proportions are not the whole promise, since a program that waits after every kernel wastes part of its turn.
+So each slice also has a *surplus*, what it has had beyond its guarantee. None is shut out without one, and
+one that is far short of its guarantee yields to nobody.
 """
 
 from collections import deque
@@ -34,6 +38,7 @@ class _Account:
         # GPU time had, over the guarantee. The lag is how far this trails the active slices' mean.
         self.service = clock - saved * 100 // compute
         self.allowance = saved
+        self.surplus = 0
         self.rank = EVEN
         self.active = False
         self.spent = False  # Its limit has shut its gate.
@@ -87,9 +92,10 @@ class Adaptive:
         if guarantees:
             self._clock = service // guarantees
         shorted = False
-        for account in accounts.values():
+        for name, account in accounts.items():
             self._rank(account)
-            shorted |= account.shortfall > self._settings.max_quota
+            if account.shortfall > self._settings.max_quota:
+                shorted |= not uses[name].stopped
         return {name: self._gate(account, now, shorted, bursty) for name, account in accounts.items()}
 
     def _book(self, account: _Account, use: Use, now: int, elapsed: int, gpu_idled: bool) -> None:
@@ -101,8 +107,11 @@ class Adaptive:
             if use.bursts and min(use.bursts) < settings.max_quota:
                 account.bursty_until = now + settings.window
 
-        # Time in which it had nothing queued was its own to use, and counts as had.
-        lost = elapsed * account.compute // 100 - charge - (elapsed - use.busy)
+        promised = elapsed * account.compute // 100
+        if use.wanting_now or account.surplus > 0:
+            account.surplus += charge - promised
+        # Time in which it rested was its own to use, and counts as had.
+        lost = promised - charge - (elapsed - use.busy - use.turning)
         account.shortfall = account.shortfall + lost if account.active and account.shortfall > -lost else 0
 
         # Ranks rest on hints that tenants write. One that lies must not keep the GPU idle.
@@ -126,25 +135,30 @@ class Adaptive:
         lag = min(max(owed, -self._settings.window), quota + account.shortfall)
         if lag != owed:
             account.service = self._clock - lag * 100 // account.compute
+        most = self._settings.max_quota
+        if not -most <= account.surplus <= most:
+            account.surplus = min(max(account.surplus, -most), max(most, -lag))
         if lag > 0:
             # Without the third change, only a slice with no history in the window is served at once.
             entitled = self._immediate or not account.in_window or lag > quota
             account.rank = OWED if entitled and (account.rank == OWED or 2 * lag > quota) else EVEN
         else:
-            far_ahead = -2 * lag > self._settings.max_quota
+            far_ahead = -2 * lag > most
             account.rank = AHEAD if far_ahead or (account.rank == AHEAD and lag < 0) else EVEN
             account.shortfall = 0
 
     def _gate(self, account: _Account, now: int, shorted: bool, bursty: int) -> Gate:
         settings = self._settings
-        rank = OWED if now < account.distrusts_until else account.rank
+        rank = account.rank
+        if now < account.distrusts_until or (rank == AHEAD and -2 * account.surplus > settings.max_quota):
+            rank = OWED
         # Queues are short where they would delay someone's requests. Elsewhere they are long enough to
         # keep the GPU fed while the program waits for a CPU.
         if bursty > (now < account.bursty_until):
             depth = settings.min_quota // 5
         else:
             depth = settings.min_quota * 3 // 4 if len(self._accounts) > 1 else settings.max_quota
-        if shorted and rank == AHEAD:
+        if shorted and rank == AHEAD and account.surplus > 0:
             return Gate(0, rank, depth)
         if account.limit == 100:
             return Gate(NEVER, rank, depth)

@@ -2,7 +2,8 @@
 
 It follows the scheduler that KubeShare ships (Gemini), with the constants KubeShare starts it with. One thing
 differs: Gemini's hook lets a burst that has begun run past the token's end, and gives a token up early if the
-next burst would not fit. Here the gate simply shuts when the token ends.
+next burst would not fit. Here the gate simply shuts when the token ends. It also acts as a scheduler that has
+been up for a while: in its first window Gemini judges by its uptime, which stalls a limited client at once.
 """
 
 from collections import Counter, deque
@@ -45,7 +46,7 @@ class KubeShare:
         self._history: list[_Token] = []
         self._token: _Token | None = None
         self._asleep_until = 0
-        self._started_at = self.due = now
+        self.due = now
 
     def set_share(self, name: str, compute: int, limit: int) -> None:
         client = self._clients.setdefault(name, _Client(compute, limit))
@@ -90,15 +91,15 @@ class KubeShare:
             client.estimate = max((length for _, length in client.bursts), default=0)
 
     def _select(self, now: int) -> str | None:
-        since = max(now - self._settings.window, self._started_at)
-        window = now - since
+        window = self._settings.window
+        since = now - window
         self._history = [token for token in self._history if token.end > since]
         if all(token.holder != self._waiting[0] for token in self._history):
             return self._waiting[0]
         usage = self._usage(since, now)
         eligible = [name for name in self._waiting if 100 * usage[name] < self._clients[name].limit * window]
         if not eligible:
-            self._asleep_until = self._history[0].end + self._settings.window
+            self._asleep_until = self._history[0].end + window
             return None
 
         def order(name: str) -> tuple[bool, float]:

@@ -13,24 +13,43 @@ Edge = tuple[int, str, int, int]
 
 # A pause shorter than this does not end a burst.
 BURST_GAP = 2_000_000
+# One shorter than this is no pause at all, but a program's turning round from a wait to its next launch.
+TURNAROUND = 400_000
 
 
 class Use:
     """One slice's doings. The meter updates it in place, since it does so thousands of times a second."""
 
-    __slots__ = ("burst", "bursts", "busy", "busy_now", "charge", "drained_at", "idle_since", "wanting_now")
+    __slots__ = (
+        "burst",
+        "bursts",
+        "busy",
+        "busy_now",
+        "charge",
+        "drained_at",
+        "idle_since",
+        "silent_now",
+        "turning",
+        "wanting_now",
+    )
 
     def __init__(self) -> None:
         # Since the last reading.
         self.charge = 0  # GPU time.
         self.busy = 0  # Time with work on the GPU, running or waiting its turn there.
+        self.turning = 0  # Time in turnarounds.
         self.bursts: list[int] = []  # The GPU time of each burst that ended.
         # As things stand.
         self.burst = 0  # GPU time of the burst under way.
         self.busy_now = 0  # Processes with work on the GPU.
         self.wanting_now = 0  # Those, and the ones waiting at the gate.
+        self.silent_now = 0  # Processes that say they want it, but seem stopped. The reader counts them.
         self.drained_at = 0  # When it last ceased to have work on the GPU.
         self.idle_since = -(1 << 62)  # When it last ceased to want the GPU.
+
+    @property
+    def stopped(self) -> bool:
+        return self.silent_now >= max(self.wanting_now, 1)
 
 
 class Meter:
@@ -49,7 +68,7 @@ class Meter:
         """Bring `uses` up to `now`. Each process's edges must be in order, and lie since the last reading."""
         uses = self.uses
         for use in uses.values():
-            use.charge = use.busy = 0
+            use.charge = use.busy = use.turning = use.silent_now = 0
             if use.bursts:
                 use.bursts = []
         start = at = self._read_at
@@ -81,6 +100,8 @@ class Meter:
             use.drained_at = at
         if before == IDLE:
             if use.burst and not use.wanting_now:
+                if at - use.idle_since < TURNAROUND:
+                    use.turning += at - use.idle_since
                 _end_burst_if_paused(use, at)
             use.wanting_now += 1
         if after == IDLE:

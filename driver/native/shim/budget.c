@@ -68,13 +68,14 @@ void refund(struct gpu *gpu, uint64_t bytes) {
     give_back(gpu, bytes);
 }
 
-/* What this process holds beyond what is booked, by NVML; or `guess` if that cannot be learned just now. */
-uint64_t uncharged(struct gpu *gpu, uint64_t guess) {
+/* What a new context has cost by NVML, given that `booked` is charged for it; `guess` if that cannot be learned. */
+uint64_t context_cost(struct gpu *gpu, uint64_t booked, uint64_t guess) {
     LOCKED(&gpu->memory_lock);
-    struct message message = {.kind = MEASURE};
+    uint64_t besides = gpu->used - booked;
+    struct message message = {.kind = MEASURE, .a = besides};
     bool measured = call(gpu->slices, &message) && message.kind == GRANTED && message.a;
     /* Managed memory is booked in full but need not be on the device, and may hide what we are looking for. */
-    return measured && message.a >= gpu->used ? message.a - gpu->used : guess;
+    return measured && (!besides || message.a >= gpu->used) ? message.a - besides : guess;
 }
 
 uint64_t slice_total(struct gpu *gpu) {

@@ -3,7 +3,7 @@
 
 #include "shim.h"
 
-/* Charged when NVML cannot say what a context cost, and the agent has never seen one on this GPU. */
+/* Charged when NVML cannot say what a context cost, and the agent has never seen one in this slice. */
 #define USUAL_COST (512 * MIB)
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
@@ -107,7 +107,7 @@ struct birth {
 static CUresult before_birth(struct birth *birth, CUdevice device) {
     *birth = (struct birth){.device = device};
     TRY(gpu_of_device(device, &birth->gpu));
-    if (!birth->gpu) return CUDA_SUCCESS;
+    if (!birth->gpu) return may_use_whole(device);
     birth->booked = birth->gpu->slices->page->context_cost;
     return reserve(birth->gpu, birth->booked);
 }
@@ -118,12 +118,13 @@ static bool after_birth(struct birth *birth, CUcontext handle, bool primary) {
     if (!context) return false;
     context->primary = primary;
     context->cost += birth->booked;
-    uint64_t more = birth->gpu ? uncharged(birth->gpu, birth->booked ? 0 : USUAL_COST) : 0;
-    if (more && reserve(birth->gpu, more) != CUDA_SUCCESS) {
+    uint64_t cost = birth->gpu ? context_cost(birth->gpu, birth->booked, birth->booked ?: USUAL_COST) : 0;
+    if (reserve(birth->gpu, less(cost, birth->booked)) != CUDA_SUCCESS) {
         forget(context);
         return false;
     }
-    context->cost += more;
+    refund(birth->gpu, less(birth->booked, cost));
+    context->cost += cost - birth->booked;
     return true;
 }
 

@@ -48,6 +48,7 @@ UNREAD(CUctxCreateParams);
 UNREAD(CUdriverProcAddressQueryResult);
 UNREAD(CUexecAffinityParam);
 UNREAD(CUgraphEdgeData);
+UNREAD(CUmemcpyAttributes);
 
 #define CU_STREAM_LEGACY ((CUstream)1)
 #define CU_STREAM_PER_THREAD ((CUstream)2)
@@ -66,6 +67,9 @@ typedef enum { CU_MEM_ALLOCATION_TYPE_MANAGED = 2 } CUmemAllocationType;
 typedef enum { CU_MEM_OPERATION_TYPE_MAP = 1 } CUmemOperationType;
 typedef enum { CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT = 5, CU_MEMPOOL_ATTR_USED_MEM_CURRENT = 7 } CUmemPool_attribute;
 typedef enum { CU_MEM_LOCATION_TYPE_DEVICE = 1 } CUmemLocationType;
+typedef enum { CU_MEMORYTYPE_HOST = 1, CU_MEMORYTYPE_DEVICE = 2, CU_MEMORYTYPE_UNIFIED = 4 } CUmemorytype;
+typedef enum { CU_MEMCPY_OPERAND_TYPE_POINTER = 1 } CUmemcpy3DOperandType;
+typedef enum { CU_POINTER_ATTRIBUTE_MEMORY_TYPE = 2 } CUpointer_attribute;
 
 typedef struct {
     char bytes[16];
@@ -124,9 +128,46 @@ typedef struct {
 } CUarrayMapInfo;
 
 typedef struct {
-    unsigned unread[7];
+    unsigned gridDimX, gridDimY, gridDimZ, unread[4];
     CUstream hStream;
 } CUlaunchConfig;
+
+/* One end of a copy, with so many words before its memory type and after its device pointer. */
+#define END(side, before, after)                                                                              \
+    uint64_t side##_before[before];                                                                           \
+    CUmemorytype side##MemoryType;                                                                            \
+    const void *side##Host;                                                                                   \
+    CUdeviceptr side##Device;                                                                                 \
+    uint64_t side##_after[after]
+
+typedef struct {
+    END(src, 2, 2);
+    END(dst, 2, 2);
+    size_t WidthInBytes, Height;
+} CUDA_MEMCPY2D;
+
+typedef struct {
+    END(src, 4, 4);
+    END(dst, 4, 4);
+    size_t WidthInBytes, Height, Depth;
+} CUDA_MEMCPY3D;
+
+typedef struct {
+    CUmemcpy3DOperandType type;
+    union {
+        struct {
+            CUdeviceptr ptr;
+            uint64_t unread[3];
+        } ptr;
+    } op;
+} CUmemcpy3DOperand;
+
+typedef struct {
+    CUmemcpy3DOperand src, dst;
+    struct {
+        size_t width, height, depth;
+    } extent;
+} CUDA_MEMCPY3D_BATCH_OP;
 
 typedef struct {
     CUfunction function;
@@ -149,6 +190,7 @@ CUresult cuEventCreate(CUevent *, unsigned);
 CUresult cuEventQuery(CUevent);
 CUresult cuEventRecord(CUevent, CUstream);
 CUresult cuMemPoolGetAttribute(CUmemoryPool, CUmemPool_attribute, void *);
+CUresult cuPointerGetAttributes(unsigned, CUpointer_attribute *, void **, CUdeviceptr);
 CUresult cuStreamGetCtx(CUstream, CUcontext *);
 CUresult cuStreamIsCapturing(CUstream, CUstreamCaptureStatus *);
 CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode *);

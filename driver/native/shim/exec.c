@@ -4,12 +4,13 @@
  * variables, which `env -i` or a subprocess with an environment of its own would drop. Only `gpuslice run`
  * preloads this library, and GPUSLICE_KEEP names the variables.
  *
- * These calls come after vfork, so they use the stack and nothing else. */
+ * The exec calls come after vfork, so they use the stack and nothing else. */
 #include <alloca.h>
 #include <dlfcn.h>
 #include <spawn.h>
 #include <stdarg.h>
 #include <stdbool.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -24,6 +25,8 @@ static const char *our_libraries;
 static __typeof__(&execve) real_execve, real_execvpe;
 static __typeof__(&fexecve) real_fexecve;
 static __typeof__(&posix_spawn) real_spawn, real_spawnp;
+static __typeof__(&system) real_system;
+static __typeof__(&popen) real_popen;
 
 static char **find(char *const *environment, const char *name, size_t length) {
     for (; environment && *environment; environment++)
@@ -38,6 +41,8 @@ __attribute__((constructor)) static void start(void) {
     real_fexecve = (__typeof__(real_fexecve))next(RTLD_NEXT, "fexecve");
     real_spawn = (__typeof__(real_spawn))next(RTLD_NEXT, "posix_spawn");
     real_spawnp = (__typeof__(real_spawnp))next(RTLD_NEXT, "posix_spawnp");
+    real_system = (__typeof__(real_system))next(RTLD_NEXT, "system");
+    real_popen = (__typeof__(real_popen))next(RTLD_NEXT, "popen");
     real_execve = (__typeof__(real_execve))next(RTLD_NEXT, "execve");
 
     const char *libraries = getenv("GPUSLICE_PRELOAD");
@@ -108,6 +113,26 @@ EXPORT int posix_spawnp(pid_t *child, const char *name, const posix_spawn_file_a
                         const posix_spawnattr_t *attributes, char *const arguments[], char *const given[]) {
     RESTORED(environment, given);
     return real_spawnp(child, name, actions, attributes, arguments, environment);
+}
+
+/* `system` and `popen` can be given no environment but the program's own, so that is where we put things back. */
+static void restore_own(void) {
+    RESTORED(environment, environ);
+    for (char **entry = environment; *entry; entry++) {
+        char *copy = NULL;
+        bool missing = *entry == preload || !find(environ, *entry, strchrnul(*entry, '=') - *entry);
+        if (missing && strchr(*entry, '=') && (copy = strdup(*entry))) putenv(copy);
+    }
+}
+
+EXPORT int system(const char *command) {
+    restore_own();
+    return real_system(command);
+}
+
+EXPORT FILE *popen(const char *command, const char *mode) {
+    restore_own();
+    return real_popen(command, mode);
 }
 
 /* glibc's own versions of the rest call its execve directly, not ours. */

@@ -7,7 +7,7 @@
 
 #include "shim.h"
 
-#define MOST_QUEUED 512
+#define MOST_QUEUED 256 /* With their events, well within the driver's own queue. */
 #define FASTEST_POLL (100 * US)
 #define SLOWEST_POLL (1 * MS)
 
@@ -18,11 +18,20 @@
 #define DEEP_AT_FIRST (10 * SECOND)
 #define DEEP_AT_MOST (600 * SECOND)
 
+/* How long the exiting thread waits for a poll to end. It may hold the lock itself, if a signal handler exits. */
+#define EXIT_PATIENCE (100 * MS)
+
+/* How long a kernel has been taking, other tenants' turns included, and how often it has been timed. */
+struct timing {
+    _Atomic uint64_t cost, count;
+};
+
 struct marker {
     struct marker *next;
     CUevent event;
-    _Atomic uint64_t *learned;
-    uint64_t cost;
+    struct timing *learned;
+    uint64_t cost;   /* Our best guess. */
+    uint64_t weight; /* How much of the queue it takes: more than its cost, while that is in doubt. */
 };
 
 /* A stream with work in flight. */
@@ -33,22 +42,26 @@ struct lane {
     pthread_t thread; /* For the per-thread stream, whose handle is the same in every thread. */
     struct marker *first, *last;
     unsigned count;
-    uint64_t cost;      /* Of all its markers. */
+    uint64_t cost;      /* Of all its markers, */
+    uint64_t weight;    /* as is this. */
     uint64_t since;     /* When the first began to run, as far as we know. */
     uint64_t polled_at; /* When the first was last known to be unfinished. */
     bool crowded;       /* A launch is waiting for room. */
 };
 
-/* How long each kernel has been taking, other tenants' turns included. Kernels that collide share a figure. */
-static _Atomic uint64_t *learned_cost(const void *kernel) {
-    static _Atomic uint64_t costs[1 << 12];
-    return &costs[(uintptr_t)kernel * 0x9e3779b97f4a7c15ull >> 52];
+static _Atomic bool exiting;
+
+/* Kernels that collide share a figure. */
+static struct timing *timing_of(const void *kernel) {
+    static struct timing timings[1 << 14];
+    return &timings[(uintptr_t)kernel * 0x9e3779b97f4a7c15ull >> 50];
 }
 
 /* Quick to rise and slow to fall, since a queue that is too long hurts others and a short one only us. */
-static void learn(_Atomic uint64_t *learned, uint64_t took) {
-    uint64_t before = *learned;
-    *learned = max(!before ? took : took > before ? (before + took) / 2 : before - (before - took) / 8, US);
+static void learn(struct timing *learned, uint64_t took) {
+    uint64_t before = learned->cost;
+    learned->count++;
+    learned->cost = max(!before ? took : took > before ? (before + took) / 2 : before - (before - took) / 8, US);
 }
 
 static struct lane *find_lane(struct launch *launch) {
@@ -64,7 +77,7 @@ static uint64_t depth(struct gpu *gpu, uint64_t now) {
 }
 
 static uint64_t remaining(struct lane *lane, uint64_t now) {
-    return lane->cost - min(lane->first->cost, less(now, lane->since));
+    return lane->weight - min(lane->first->cost, less(now, lane->since));
 }
 
 static bool has_room(struct gpu *gpu, struct lane *lane, uint64_t now) {
@@ -87,6 +100,7 @@ static uint64_t reap_lane(struct lane *lane, uint64_t now, bool just_finished) {
         lane->first = done->next;
         lane->count--;
         lane->cost -= done->cost;
+        lane->weight -= done->weight;
         learn(done->learned, done->cost * scale);
         done->next = lane->context->spare_markers;
         lane->context->spare_markers = done;
@@ -128,12 +142,6 @@ static uint64_t next_poll(struct gpu *gpu) {
     return max(wait, FASTEST_POLL);
 }
 
-/* A capture in one thread makes queries illegal in all others, unless they say that they know better. */
-static CUstreamCaptureMode set_capture_mode(CUstreamCaptureMode mode) {
-    DRIVER(cuThreadExchangeStreamCaptureMode, &mode);
-    return mode;
-}
-
 static void *watch(void *argument) {
     struct gpu *gpu = argument;
     prctl(PR_SET_NAME, "gpuslice");
@@ -141,6 +149,7 @@ static void *watch(void *argument) {
     set_capture_mode(CU_STREAM_CAPTURE_MODE_RELAXED);
     for (;;) {
         pthread_mutex_lock(&gpu->flight_lock);
+        if (exiting) break;
         if (gpu->lanes) reap(gpu, false);
         gpu->parked = !gpu->lanes;
         uint64_t wait = gpu->parked ? 3600 * SECOND : next_poll(gpu);
@@ -148,16 +157,32 @@ static void *watch(void *argument) {
         pthread_mutex_unlock(&gpu->flight_lock);
         futex_wait(&gpu->work, seen, wait);
     }
+    pthread_mutex_unlock(&gpu->flight_lock);
     return NULL;
+}
+
+/* The driver takes itself apart at exit, and must not be polled meanwhile. It was there before us, so it goes after. */
+static void stop_watching(void) {
+    exiting = true;
+    uint64_t give_up = clock_now() + EXIT_PATIENCE;
+    for (struct gpu *gpu = gpus; gpu; gpu = gpu->next) {
+        bool busy;
+        while ((busy = pthread_mutex_trylock(&gpu->flight_lock)) && clock_now() < give_up) usleep(100);
+        if (!busy) pthread_mutex_unlock(&gpu->flight_lock);
+    }
+}
+
+static bool start_watching(struct gpu *gpu) {
+    if (!gpu->watched && (gpu->watched = start_thread(watch, gpu))) atexit(stop_watching);
+    return gpu->watched;
 }
 
 void notice_finished_work(void) {
     for (struct gpu *gpu = gpus; gpu; gpu = gpu->next) {
         LOCKED(&gpu->flight_lock);
         if (!gpu->lanes) continue;
-        CUstreamCaptureMode mode = set_capture_mode(CU_STREAM_CAPTURE_MODE_RELAXED);
+        RELAXED;
         reap(gpu, true);
-        set_capture_mode(mode);
     }
 }
 
@@ -172,8 +197,9 @@ static bool wait_for_room(struct gpu *gpu, struct lane *lane, uint64_t began, ui
     uint64_t give_up = max(began, lane->since) + max(STALL, 4 * lane->first->cost);
     if (now >= give_up) {
         /* It may just be long. Then more of the same must not be taken for short. */
-        *lane->first->learned = max(*lane->first->learned, now - lane->since);
-        gpu->deep_for = min(max(2 * gpu->deep_for, DEEP_AT_FIRST), DEEP_AT_MOST);
+        lane->first->learned->cost = max(lane->first->learned->cost, now - lane->since);
+        bool recurs = now < gpu->deep_until + DEEP_AT_FIRST;
+        gpu->deep_for = min(max(recurs ? 2 * gpu->deep_for : 0, DEEP_AT_FIRST), DEEP_AT_MOST);
         gpu->deep_until = now + gpu->deep_for;
         return true;
     }
@@ -195,11 +221,11 @@ CUresult before_launch(struct launch *launch, CUstream stream, const void *kerne
     launch->context = context;
 
     LOCKED(&gpu->flight_lock);
-    if (!gpu->watched && !(gpu->watched = start_thread(watch, gpu))) return CUDA_ERROR_DEVICE_UNAVAILABLE;
+    if (!start_watching(gpu)) return CUDA_ERROR_DEVICE_UNAVAILABLE;
     bool stalled = false;
     for (uint64_t began = clock_now(), now = began;; now = clock_now()) {
         struct lane *lane = find_lane(launch);
-        bool room = stalled || has_room(gpu, lane, now);
+        bool room = stalled || exiting || has_room(gpu, lane, now);
         struct slice *slice = room ? open_slice(gpu, now) : NULL;
         if (slice) {
             gpu->charged = slice;
@@ -219,9 +245,8 @@ static struct marker *new_marker(struct context *context) {
     if (!marker) return NULL;
     CUresult result = DRIVER(cuCtxPushCurrent_v2, context->handle);
     if (result == CUDA_SUCCESS) {
-        CUstreamCaptureMode mode = set_capture_mode(CU_STREAM_CAPTURE_MODE_RELAXED);
+        RELAXED;
         result = DRIVER(cuEventCreate, &marker->event, CU_EVENT_DISABLE_TIMING);
-        set_capture_mode(mode);
         DRIVER(cuCtxPopCurrent_v2, &(CUcontext){NULL});
     }
     if (result == CUDA_SUCCESS) return marker;
@@ -248,12 +273,16 @@ static void follow(struct gpu *gpu, struct launch *launch, uint64_t now) {
     }
     context->spare_markers = marker->next;
     marker->next = NULL;
-    marker->learned = learned_cost(launch->kernel);
-    /* A kernel that we have never timed fills the queue by itself. */
-    marker->cost = *marker->learned ?: max(min(gpu->charged->page->depth, SECOND), US);
+    marker->learned = timing_of(launch->kernel);
+    /* A kernel that we have never timed fills the queue by itself, and one timed n times takes an n-th of it at
+     * least: its first runs may have been a warm-up, with nothing to do. */
+    uint64_t whole = max(min(gpu->charged->page->depth, SECOND), US);
+    marker->cost = marker->learned->cost ?: whole;
+    marker->weight = max(marker->cost, whole / max(marker->learned->count, 1));
     lane->last = marker;
     lane->count++;
     lane->cost += marker->cost;
+    lane->weight += marker->weight;
     lane->polled_at = now;
 }
 

@@ -15,6 +15,7 @@ PIN(dlopen);
 PIN(dlvsym);
 PIN(pthread_create);
 PIN(pthread_detach);
+PIN(pthread_mutex_trylock);
 PIN(pthread_once);
 PIN(pthread_sigmask);
 

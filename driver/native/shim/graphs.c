@@ -72,10 +72,11 @@ CUresult cuGraphAddNode_v3(CUgraphNode *made, CUgraph graph, const CUgraphNode *
 static CUresult upload_within_slices(CUgraphExec graph, CUstream stream) {
     LOCKED(&pools_lock);
     CUresult result = DRIVER(cuGraphUpload, graph, stream);
+    RELAXED;
     for (struct gpu *gpu = gpus; gpu; gpu = gpu->next) {
         if (!gpu->has_graph_memory) continue;
         uint64_t more = less(reserved(gpu), gpu->graph_memory);
-        if (!more || charge(gpu, more)) {
+        if (!more || charge(gpu, more) || (trim_pools(gpu), charge(gpu, more))) {
             gpu->graph_memory += more;
         } else {
             trim_graph_memory(gpu);

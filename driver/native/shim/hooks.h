@@ -91,20 +91,44 @@
     ONE(cuLaunch, cuLaunch, 2000, (CUfunction))                                                               \
     ONE(cuLaunchGrid, cuLaunchGrid, 2000, (CUfunction, int, int))                                             \
     ONE(cuLaunchGridAsync, cuLaunchGridAsync, 2000, (CUfunction, int, int, CUstream))                         \
+    ONE(cuCtxSynchronize, cuCtxSynchronize, 2000, (void))                                                     \
+    ONE(cuCtxSynchronize_v2, cuCtxSynchronize, 13000, (CUcontext))                                            \
+    TWO(cuStreamSynchronize, cuStreamSynchronize, 2000, _ptsz, 7000, (CUstream))                              \
+    ONE(cuEventSynchronize, cuEventSynchronize, 2000, (CUevent))                                              \
+    /* copies.c */                                                                                            \
+    TWO(cuMemcpy, cuMemcpy, 4000, _ptds, 7000, (CUdeviceptr, CUdeviceptr, size_t))                            \
+    TWO(cuMemcpyAsync, cuMemcpyAsync, 4000, _ptsz, 7000, (CUdeviceptr, CUdeviceptr, size_t, CUstream))        \
+    TWO(cuMemcpyWithAttributesAsync, cuMemcpyWithAttributesAsync, 13020, _ptsz, 13020,                        \
+        (CUdeviceptr, CUdeviceptr, size_t, CUmemcpyAttributes *, CUstream))                                   \
+    TWO(cuMemcpy2D_v2, cuMemcpy2D, 3020, _ptds, 7000, (const CUDA_MEMCPY2D *))                                \
+    TWO(cuMemcpy2DUnaligned_v2, cuMemcpy2DUnaligned, 3020, _ptds, 7000, (const CUDA_MEMCPY2D *))              \
+    TWO(cuMemcpy2DAsync_v2, cuMemcpy2DAsync, 3020, _ptsz, 7000, (const CUDA_MEMCPY2D *, CUstream))            \
+    TWO(cuMemcpy3D_v2, cuMemcpy3D, 3020, _ptds, 7000, (const CUDA_MEMCPY3D *))                                \
+    TWO(cuMemcpy3DAsync_v2, cuMemcpy3DAsync, 3020, _ptsz, 7000, (const CUDA_MEMCPY3D *, CUstream))            \
+    TWO(cuMemcpy3DWithAttributesAsync, cuMemcpy3DWithAttributesAsync, 13020, _ptsz, 13020,                    \
+        (CUDA_MEMCPY3D_BATCH_OP *, unsigned long long, CUstream))                                             \
+    TWO(cuMemcpyBatchAsync, cuMemcpyBatchAsync, 12080, _ptsz, 12080, (BATCH, size_t *, CUstream))             \
+    TWO(cuMemcpyBatchAsync_v2, cuMemcpyBatchAsync, 13000, _ptsz, 13000, (BATCH, CUstream))                    \
+    TWO(cuMemcpy3DBatchAsync, cuMemcpy3DBatchAsync, 12080, _ptsz, 12080,                                      \
+        (size_t, CUDA_MEMCPY3D_BATCH_OP *, size_t *, unsigned long long, CUstream))                           \
+    TWO(cuMemcpy3DBatchAsync_v2, cuMemcpy3DBatchAsync, 13000, _ptsz, 13000,                                   \
+        (size_t, CUDA_MEMCPY3D_BATCH_OP *, unsigned long long, CUstream))                                     \
+    TWO(cuMemcpyDtoA_v2, cuMemcpyDtoA, 3020, _ptds, 7000, (CUarray, size_t, CUdeviceptr, size_t))             \
+    TWO(cuMemcpyAtoD_v2, cuMemcpyAtoD, 3020, _ptds, 7000, (CUdeviceptr, CUarray, size_t, size_t))             \
+    TWO(cuMemcpyAtoA_v2, cuMemcpyAtoA, 3020, _ptds, 7000, (CUarray, size_t, CUarray, size_t, size_t))         \
     TWO(cuMemcpyDtoD_v2, cuMemcpyDtoD, 3020, _ptds, 7000, (CUdeviceptr, CUdeviceptr, size_t))                 \
     TWO(cuMemcpyDtoDAsync_v2, cuMemcpyDtoDAsync, 3020, _ptsz, 7000,                                           \
         (CUdeviceptr, CUdeviceptr, size_t, CUstream))                                                         \
     MEMSETS(TWO, 8, unsigned char)                                                                            \
     MEMSETS(TWO, 16, unsigned short)                                                                          \
     MEMSETS(TWO, 32, unsigned)                                                                                \
-    ONE(cuCtxSynchronize, cuCtxSynchronize, 2000, (void))                                                     \
-    ONE(cuCtxSynchronize_v2, cuCtxSynchronize, 13000, (CUcontext))                                            \
-    TWO(cuStreamSynchronize, cuStreamSynchronize, 2000, _ptsz, 7000, (CUstream))                              \
-    ONE(cuEventSynchronize, cuEventSynchronize, 2000, (CUevent))                                              \
     TWO(cuMemcpyDtoH_v2, cuMemcpyDtoH, 3020, _ptds, 7000, (void *, CUdeviceptr, size_t))
 
 /* A launch's grid, its block and its shared memory. */
 #define SHAPE unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned
+
+/* A batch's destinations, sources, sizes and count; and its attributes, where each begins, and their count. */
+#define BATCH CUdeviceptr *, CUdeviceptr *, size_t *, size_t, CUmemcpyAttributes *, size_t *, size_t
 
 #define MEMSETS(TWO, bits, type)                                                                              \
     TWO(cuMemsetD##bits##_v2, cuMemsetD##bits, 3020, _ptds, 7000, (CUdeviceptr, type, size_t))                \

@@ -60,16 +60,23 @@ static void recount(struct pool *pool, bool trim) {
 void recount_pools(void) {
     if (!pools_in_use) return;
     LOCKED(&pools_lock);
+    RELAXED;
     for (struct pool *pool = pools; pool; pool = pool->next) recount(pool, false);
+}
+
+void trim_pools(struct gpu *gpu) {
+    LOCKED(&pools_lock);
+    for (struct pool *pool = pools; pool; pool = pool->next)
+        if (pool->gpu == gpu) recount(pool, true);
 }
 
 /* As `charge`; but, like a full GPU, a full slice first takes back what pools and graphs keep unused. */
 CUresult reserve(struct gpu *gpu, uint64_t bytes) {
     if (!gpu || !bytes || charge(gpu, bytes)) return CUDA_SUCCESS;
     LOCKED(&pools_lock);
+    RELAXED;
     uint64_t before = gpu->used;
-    for (struct pool *pool = pools; pool; pool = pool->next)
-        if (pool->gpu == gpu) recount(pool, true);
+    trim_pools(gpu);
     trim_graph_memory(gpu);
     return gpu->used < before && charge(gpu, bytes) ? CUDA_SUCCESS : CUDA_ERROR_OUT_OF_MEMORY;
 }

@@ -13,7 +13,7 @@ enum kind {
     JOIN = 1, /* a: bytes held already. Answered with two descriptors: our page, and the lights. */
     ASK,      /* To hold between a and b bytes in all. Answered with a: bytes held, b: the slice's free bytes. */
     KEEP,     /* a: bytes held now. Not answered. */
-    MEASURE,  /* Answered with a: what NVML says this process holds on the GPU, or 0. */
+    MEASURE,  /* a: bytes held besides a new context. Answered with a: all that NVML says we hold, or 0. */
     RING,     /* We have begun to wait. Not answered. */
     GRANTED = 64,
     REFUSED,

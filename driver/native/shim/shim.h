@@ -92,11 +92,23 @@ static inline void unlock_at_exit(pthread_mutex_t **mutex) { pthread_mutex_unloc
 #define LOCKED(mutex)                                                                                         \
     pthread_mutex_t *locked __attribute__((cleanup(unlock_at_exit))) = (pthread_mutex_lock(mutex), (mutex))
 
+/* A capture in one thread makes queries illegal in all, unless they say that they know better. This says so to the
+ * end of the enclosing block. */
+static inline CUstreamCaptureMode set_capture_mode(CUstreamCaptureMode mode) {
+    DRIVER(cuThreadExchangeStreamCaptureMode, &mode);
+    return mode;
+}
+static inline void restore_capture_mode(CUstreamCaptureMode *mode) { set_capture_mode(*mode); }
+#define RELAXED                                                                                               \
+    CUstreamCaptureMode relaxed __attribute__((cleanup(restore_capture_mode))) =                              \
+        set_capture_mode(CU_STREAM_CAPTURE_MODE_RELAXED)
+
 /* slices.c. Each gives NULL for a GPU we have no slice of, and fails if we have one but no agent answers. */
 extern struct gpu *_Atomic gpus;
 CUresult gpu_named(const char *uuid, struct gpu **);
 CUresult gpu_of_device(CUdevice, struct gpu **);
 CUresult gpu_at(CUmemLocation, CUdevice *, struct gpu **);
+CUresult may_use_whole(CUdevice);
 bool start_thread(void *(*run)(void *), void *argument);
 
 /* link.c. The caller holds the GPU's memory_lock. */
@@ -109,7 +121,7 @@ void *keep_joined(void *gpu);
 bool charge(struct gpu *, uint64_t bytes);
 void overcharge(struct gpu *, uint64_t bytes);
 void refund(struct gpu *, uint64_t bytes);
-uint64_t uncharged(struct gpu *, uint64_t guess);
+uint64_t context_cost(struct gpu *, uint64_t booked, uint64_t guess);
 uint64_t slice_total(struct gpu *);
 uint64_t slice_free(struct gpu *);
 
@@ -144,6 +156,7 @@ void blocks_after_fork(void);
 extern pthread_mutex_t pools_lock;
 CUresult reserve(struct gpu *, uint64_t bytes);
 void recount_pools(void);
+void trim_pools(struct gpu *);
 void pools_after_fork(void);
 CUresult admit_graph_allocation(struct gpu *, CUdevice, uint64_t bytes);
 void trim_graph_memory(struct gpu *);
@@ -175,3 +188,19 @@ void abandon_work(struct context *);
         CUresult admitted = before_launch(&launch, stream, kernel);                                           \
         admitted == CUDA_SUCCESS ? after_launch(&launch, call) : admitted;                                    \
     })
+
+/* A key under which to learn how long work takes: one kernel may run a thousand times longer on a larger grid. */
+static inline const void *sized(const void *kernel, uint64_t size) {
+    return (const void *)((uintptr_t)kernel ^ (uintptr_t)__builtin_clzll(size | 1) << 56);
+}
+
+/* Defines a hook and its per-thread twin. */
+#define ARGUMENTS(...) __VA_ARGS__
+#define TWINS(symbol, suffix, stream, kernel, parameters, arguments)                                          \
+    CUresult symbol parameters { return GATED(legacy(stream), kernel, DRIVER(symbol, ARGUMENTS arguments)); } \
+    CUresult symbol##suffix parameters {                                                                      \
+        return GATED(per_thread(stream), kernel, DRIVER(symbol##suffix, ARGUMENTS arguments));                \
+    }
+
+/* launch.c. Passes on the result of a call that waited for the GPU. */
+CUresult waited(CUresult);

@@ -18,11 +18,13 @@ struct gpu *_Atomic gpus;
 static pthread_once_t found = PTHREAD_ONCE_INIT;
 static bool unreadable; /* Some slice's GPU is unknown, so no GPU is safe to pass through. */
 static char *named_slices;
+static bool confined; /* To its slices. In a pod, the device nodes see to that. */
 
 /* `gpuslice run` has no mounts, and names directories instead. The program may yet clear its environment. */
 __attribute__((constructor)) static void read_environment(void) {
     const char *value = getenv("GPUSLICE_SLICES");
     if (value && !named_slices) named_slices = strdup(value);
+    if (getenv("GPUSLICE_CONFINED")) confined = true;
 }
 
 static bool parse_uuid(const char *text, CUuuid *uuid) {
@@ -161,4 +163,12 @@ CUresult gpu_at(CUmemLocation location, CUdevice *device, struct gpu **gpu) {
     *device = (int)location.type == LOCATION_IN_DEVICE ? location.id & 0xff : location.id;
     bool on_device = location.type == CU_MEM_LOCATION_TYPE_DEVICE || (int)location.type == LOCATION_IN_DEVICE;
     return on_device ? gpu_of_device(*device, gpu) : CUDA_SUCCESS;
+}
+
+/* Many scripts set CUDA_VISIBLE_DEVICES themselves, and under `gpuslice run` would land on others' GPUs. */
+CUresult may_use_whole(CUdevice device) {
+    if (!confined) return CUDA_SUCCESS;
+    fprintf(stderr, "gpuslice: this command has no slice of CUDA device %d; leave CUDA_VISIBLE_DEVICES as it is, and "
+                    "choose with `gpuslice run --gpu`\n", device);
+    return CUDA_ERROR_DEVICE_UNAVAILABLE;
 }
