@@ -22,6 +22,7 @@ def selftest(
 ) -> None:
     """Check that slices hold on this machine's GPU. It needs no cluster and no root."""
     import os
+    import signal
     import sys
     import tempfile
     from contextlib import ExitStack
@@ -39,6 +40,7 @@ def selftest(
     from gpuslice.gpu.discovery import discover
     from gpuslice.selftest import checks
 
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # So that our agent ends too.
     results = []
     with ExitStack() as stack:
         environment = dict(os.environ)

@@ -2,7 +2,7 @@
 
 import enum
 import importlib.util
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 
 from msgspec import Struct
@@ -64,11 +64,8 @@ def run(gpu: Gpu, environment: Mapping[str, str], seconds: float, on_mock: bool)
         return
     without_torch = _why_no_torch(on_mock)
     with bare.with_agent("adaptive") as ours:
-        yield _judge("memory reported", partial(_reported, ours))
-        for allocator in ALLOCATORS:
-            job = Job("probe", ("memory", allocator, 2 * SLICE), memory=SLICE)
-            yield _judge(f"memory limit, {allocator}", partial(_filled, ours, job))
-        yield from _shares(bare, ours)
+        yield from memory(ours, ALLOCATORS)
+        yield from shares(bare, ours)
         if without_torch:
             yield Check("PyTorch", Verdict.SKIP, without_torch)
         else:
@@ -101,8 +98,15 @@ def _discovery(bare: Rig) -> tuple[bool, str]:
     """We must not sell more than CUDA can give. The probe finds the GPU by its UUID, in CUDA and in NVML."""
     (sizes,), gpu = bare.run(Job("probe", ("sizes",))), bare.gpu
     card = f"GPU {gpu.index} is {gpu.product_name}, driver {gpu.driver_version}"
-    memory = f"{gpu.memory // MIB} MiB for sale, of CUDA's {sizes['cuda'] // MIB:.0f}"
-    return gpu.memory <= sizes["cuda"] + CHUNK, f"{card}; {memory}"
+    sale = f"{gpu.memory // MIB} MiB for sale, of CUDA's {sizes['cuda'] // MIB:.0f}"
+    return gpu.memory <= sizes["cuda"] + CHUNK, f"{card}; {sale}"
+
+
+def memory(ours: Rig, allocators: Iterable[str]) -> Iterator[Check]:
+    yield _judge("memory reported", partial(_reported, ours))
+    for allocator in allocators:
+        job = Job("probe", ("memory", allocator, 2 * SLICE), memory=SLICE)
+        yield _judge(f"memory limit, {allocator}", partial(_filled, ours, job))
 
 
 def _reported(ours: Rig) -> tuple[bool, str]:
@@ -115,12 +119,12 @@ def _filled(ours: Rig, job: Job) -> tuple[bool, str]:
     """It must get nearly all that was free, be refused beyond, and by NVML's count stay within the slice."""
     (result,) = ours.run(job)
     granted, offered, held = result["granted"], result["offered"], result.get("held")
-    passed = offered - 3 * CHUNK <= granted <= offered <= job.memory and (held or 0) <= job.memory + CHUNK
+    passed = offered - 3 * CHUNK <= granted <= offered <= SLICE and (held or 0) <= SLICE + CHUNK
     outside = "NVML does not list the process" if held is None else f"NVML counts {held // MIB:.0f} in all"
     return passed, f"got {granted // MIB:.0f} MiB of {offered // MIB:.0f} free; {outside}"
 
 
-def _shares(bare: Rig, ours: Rig) -> Iterator[Check]:
+def shares(bare: Rig, ours: Rig) -> Iterator[Check]:
     def busy(kernel_ms: int, compute: int = 50, limit: int | None = None) -> Job:
         return Job("probe", ("steps", 40 // kernel_ms, kernel_ms, bare.seconds), compute, limit, SLICE)
 
@@ -135,20 +139,24 @@ def _shares(bare: Rig, ours: Rig) -> Iterator[Check]:
 def _shared(bare: Rig, ours: Rig, jobs: list[Job], expected: list[int]) -> tuple[bool, str]:
     """A share is a job's rate in its slice, as a percent of its rate with the GPU to itself."""
     alone = [bare.run(job)[0]["rate"] for job in jobs]
-    shares = [100 * result["rate"] / rate for result, rate in zip(ours.run(*jobs), alone, strict=True)]
-    passed = all(abs(share - wanted) <= POINTS for share, wanted in zip(shares, expected, strict=True))
-    return passed, " and ".join(f"{share:.1f}%" for share in shares) + " of the bare rate"
+    got = [100 * result["rate"] / rate for result, rate in zip(ours.run(*jobs), alone, strict=True)]
+    passed = all(abs(share - wanted) <= POINTS for share, wanted in zip(got, expected, strict=True))
+    return passed, " and ".join(f"{share:.1f}%" for share in got) + " of the bare rate"
 
 
 def _through_torch(bare: Rig, ours: Rig) -> Iterator[Check]:
     for name, setting in TORCH_ALLOCATORS.items():
         environment = {"PYTORCH_CUDA_ALLOC_CONF": setting, "PYTORCH_ALLOC_CONF": setting}
-        job = Job("torch_probe", ("memory", 4 * SLICE), memory=2 * SLICE, environment=environment)
+        job = Job("torch_probe", ("memory", 2 * SLICE), memory=SLICE, environment=environment)
         yield _judge(f"PyTorch, {name}", partial(_filled, ours, job))
-    replay = Job("torch_probe", ("graph", bare.seconds), limit=50)
-    yield _judge(
-        "PyTorch, CUDA graph under limit 50", partial(_shared, bare, ours, [replay], [50]), attempts=3
-    )
+    replay = partial(Job, "torch_probe", ("graph", bare.seconds))
+    for name, jobs, expected in (
+        ("limit 50, alone", [replay(limit=50)], [50]),
+        ("guarantees 25 and 75", [replay(compute=25), replay(compute=75)], [25, 75]),
+    ):
+        yield _judge(
+            f"PyTorch, CUDA graphs, {name}", partial(_shared, bare, ours, jobs, expected), attempts=3
+        )
 
 
 def _rates(system: str, rig: Rig, with_torch: bool) -> Check:

@@ -13,9 +13,7 @@ from pathlib import Path
 OUT_OF_MEMORY = 2
 KERNELS = Path(__file__).with_name("kernels.ptx")
 
-# The CUDA version that brought the ABI we use, where a name has had several.
-_ABI = {"cuDeviceGetUuid": 11040}
-_DEFAULT_ABI = 11030
+_ABI = 11040  # We call each entry point as CUDA 11.4 had it.
 
 
 class CudaError(Exception):
@@ -31,7 +29,7 @@ class CudaError(Exception):
 def _function(name: str) -> Callable[..., int]:
     address = c_void_p()
     look_up = ctypes.CDLL("libcuda.so.1").cuGetProcAddress
-    if look_up(name.encode(), byref(address), _ABI.get(name, _DEFAULT_ABI), c_uint64(0)) or not address.value:
+    if look_up(name.encode(), byref(address), _ABI, c_uint64(0)) or not address.value:
         raise OSError(f"libcuda.so.1 has no {name}; a driver for CUDA 11.4 or later is needed")
     return ctypes.CFUNCTYPE(c_int)(address.value)
 

@@ -14,7 +14,7 @@ from typing import IO, Any
 from msgspec import Struct
 
 from gpuslice.api.errors import GpusliceError
-from gpuslice.api.quantity import GIB
+from gpuslice.api.quantity import MIB
 from gpuslice.gpu.discovery import Gpu
 from gpuslice.gpu.usage import process_memory
 from gpuslice.selftest.probe import Result
@@ -34,7 +34,7 @@ class Job(Struct, frozen=True):
     arguments: tuple[object, ...]
     compute: int = 50
     limit: int | None = None
-    memory: int = 4 * GIB
+    memory: int | None = None  # By default, half of the GPU's.
     environment: Mapping[str, str] = {}
 
 
@@ -73,7 +73,8 @@ class Rig(Struct, frozen=True):
     def _start(self, job: Job) -> "_Child":
         command = [sys.executable, "-m", f"gpuslice.selftest.{job.module}", *job.arguments]
         if self.agent_dir:
-            share = ["--gpu", self.gpu.uuid, "--memory", job.memory, "--compute", job.compute]
+            memory = job.memory or self.gpu.memory // 2 // MIB * MIB
+            share = ["--gpu", self.gpu.uuid, "--memory", memory, "--compute", job.compute]
             limit = ["--limit", job.limit] if job.limit else []
             command = [*_GPUSLICE, "run", "--state-dir", self.agent_dir, *share, *limit, "--", *command]
         return _Child(command, {**self.environment, **job.environment, "CUDA_VISIBLE_DEVICES": self.gpu.uuid})

@@ -26,7 +26,8 @@ def _timed(step: Callable[[], object], seconds: str) -> Callable[[], Result]:
 
 def memory(most: str) -> Callable[[], Result]:
     """Which allocator is up to PYTORCH_CUDA_ALLOC_CONF. It fills twice, to show that freed memory returns."""
-    tensors = [torch.empty(1, device=DEVICE)]
+    offered = torch.cuda.mem_get_info()[0]  # It makes the context, and nothing else.
+    tensors = []
 
     def allocate() -> bool:
         try:
@@ -36,7 +37,6 @@ def memory(most: str) -> Callable[[], Result]:
         return True
 
     def measure() -> Result:
-        offered = torch.cuda.mem_get_info()[0]
         fill(allocate, int(most))
         tensors.clear()
         torch.cuda.synchronize()
