@@ -23,7 +23,7 @@ lint: .venv/dev
 	$(BIN)/lint-imports
 
 unit: .venv/dev native
-	$(BIN)/pytest -q --durations=5
+	$(BIN)/pytest -q --durations=5 --numprocesses=2 --dist=loadfile
 
 e2e: .venv/dev native
 	$(BIN)/pytest -q --durations=5 e2e

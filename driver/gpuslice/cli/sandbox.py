@@ -1,6 +1,7 @@
 """`gpuslice sandbox`: a real local cluster with mock GPUs."""
 
-import shlex
+import signal
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -17,6 +18,13 @@ StateDir = Annotated[
         show_default="/var/lib/gpuslice-sandbox for root, else ~/.local/state/gpuslice/sandbox",
     ),
 ]
+
+
+@sandbox.callback()
+def _clean_up_on_signals() -> None:
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) != signal.SIG_IGN:  # As it is under nohup.
+            signal.signal(number, lambda number, _: sys.exit(128 + number))
 
 
 @sandbox.command("up")
@@ -70,7 +78,8 @@ def down(state_dir: StateDir = None) -> None:
     if lifecycle.down(directory):
         report.note("The sandbox is gone.")
     else:
-        report.note(f"There is no sandbox in {shlex.quote(str(directory))}.")
+        roots = not state_dir and state.ROOTS_DIRECTORY.exists() and directory != state.ROOTS_DIRECTORY
+        report.note(f"There is no sandbox in {directory}." + " Root has one: use sudo." * roots)
 
 
 @sandbox.command("demo")

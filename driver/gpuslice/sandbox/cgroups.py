@@ -65,7 +65,7 @@ def _hands_down_enough(path: Path) -> bool:
 
 
 def launcher(parents: tuple[Parent, ...]) -> list[str]:
-    """What to run a sandbox under. systemd turns controllers on only while a unit of its own asks for them."""
+    """What to run a sandbox under. systemd turns controllers on only while one of its units asks."""
     if all(parent.hierarchy or _hands_down_enough(Path(parent.path)) for parent in parents):
         return []
     return ["systemd-run", "--scope", "--quiet", "--collect", "--property=Delegate=yes"]

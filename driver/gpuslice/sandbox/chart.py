@@ -70,7 +70,7 @@ def wait_until_serving(cluster: Cluster, nodes: Sequence[str], timeout: float = 
         for each in found:
             kinds[each["kind"]].append(each)
         for pod in kinds["Pod"]:
-            _raise_if_crashing(cluster, pod)
+            _raise_if_hopeless(cluster, pod)
         controllers = [each for each in kinds["Deployment"] if each["spec"]["replicas"]]
         return (
             all(each["status"].get("readyReplicas") == each["spec"]["replicas"] for each in controllers)
@@ -142,9 +142,11 @@ def _gates_pods(cluster: Cluster) -> bool:
     return GATE in cluster.kubectl("create", "--dry-run=server", "-o=json", "-f-", stdin=json.dumps(_PROBE))
 
 
-def _raise_if_crashing(cluster: Cluster, pod: Manifest) -> None:
+def _raise_if_hopeless(cluster: Cluster, pod: Manifest) -> None:
     status, name = pod["status"], pod["metadata"]["name"]
     for container in (*status.get("initContainerStatuses", ()), *status.get("containerStatuses", ())):
+        if container["state"].get("waiting", {}).get("reason") in ("ErrImagePull", "ImagePullBackOff"):
+            raise GpusliceError(f"pod {name} wants {container['image']}; the sandbox has only {image.IMAGE}")
         if container["restartCount"] >= 2:
             said = json.dumps(container.get("lastState"))
             with suppress(CommandFailed):

@@ -5,6 +5,7 @@ promises, the demo fails.
 """
 
 import json
+import platform
 import subprocess
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
@@ -17,7 +18,6 @@ from rich.padding import Padding
 from rich.table import Table
 
 from gpuslice.api.errors import GpusliceError
-from gpuslice.gpu import mock
 from gpuslice.sandbox import lifecycle, manifests, report, stages
 from gpuslice.sandbox.processes import wait_for
 from gpuslice.sandbox.programs import Unavailable
@@ -45,25 +45,25 @@ def run(directory: Path, *, keep: bool) -> None:
         except Unavailable as reason:
             left_out.append(f"Kubernetes, because {reason}")
 
-        _heading("1. Four pods on one GPU")
         if state:
-            _show_packing(Pods(state.cluster), hollow=bool(lack))
+            show_packing(Pods(state.cluster), hollow=bool(lack))
         else:
-            _simulate("pack", "With no cluster, here is the same placement code on a made-up workload.")
+            _heading("1. Slices are packed onto GPUs")
+            why = "With no cluster, here is the same placement code on a made-up workload."
+            _simulate(why, "pack", "--policy=all")
 
         if state and not lack:
-            _show_limits(Pods(state.cluster))
-        elif (mock.LIBRARY_DIR / mock.LIBRARIES[0]).exists():
-            _say(
-                "\nThe rest needs no Kubernetes: `gpuslice agent --standalone` and `gpuslice run`, on one A100."
-            )
+            show_limits(Pods(state.cluster))
+        elif platform.system() == "Linux":
+            _say("\nThe rest uses `gpuslice agent --standalone` and `gpuslice run`, on one mock A100.")
             with stages.standalone() as stage:
                 stage.start([*_NEIGHBOURS, _GREEDY])
-                _show_limits(stage)
+                show_limits(stage)
         else:
             left_out.append("Real processes held to their memory and time, because the mock GPU needs Linux.")
             _heading("2. Time is shared as guaranteed")
-            _simulate("share", "With no mock GPU, here is the same policy in simulated time.")
+            tenants = [f"--tenant=name={each.name},compute={each.compute}" for each in _RIVALS]
+            _simulate("With no mock GPU, here is the same policy in simulated time.", "share", *tenants)
 
         if left_out:
             _heading("Left out")
@@ -77,7 +77,8 @@ def run(directory: Path, *, keep: bool) -> None:
         _say("Done. Nothing is left running." + (" With --keep, the cluster stays up." if state else ""))
 
 
-def _show_packing(stage: Pods, *, hollow: bool) -> None:
+def show_packing(stage: Pods, *, hollow: bool) -> None:
+    _heading("1. Four pods on one GPU")
     _say("Each pod claims a slice: 5Gi of memory, and 25% of a GPU's time.")
     if hollow:
         _say("The control plane and gpuslice's controller are real. The nodes run their pods only on paper.")
@@ -92,7 +93,8 @@ def _show_packing(stage: Pods, *, hollow: bool) -> None:
     _say(f"They fill one GPU, so the other {len(gpus) - 1} stay free for jobs that need a whole one.")
 
 
-def _show_limits(stage: Stage) -> None:
+def show_limits(stage: Stage) -> None:
+    """Goes on from `show_packing`, whose four tenants must be running."""
     _show_memory(stage)
     _show_time(stage)
 
@@ -140,9 +142,9 @@ def _show_time(stage: Stage) -> None:
         _say(f"The other {100 - busy:.0f}% went unused, as it does when this machine is short of CPU.")
 
 
-def _simulate(command: str, why: str) -> None:
-    _say(f"{why}\n$ gpuslice simulate {command}")
-    _expect(not subprocess.call([*stages.GPUSLICE, "simulate", command]), "the simulation failed")
+def _simulate(why: str, *command: str) -> None:
+    _say(f"{why}\n$ gpuslice simulate {' '.join(command)}")
+    _expect(not subprocess.call([*stages.GPUSLICE, "simulate", *command]), "the simulation failed")
 
 
 def _events(stage: Stage, tenant: Tenant, *, until: str) -> list[dict[str, Any]]:
@@ -153,7 +155,7 @@ def _events(stage: Stage, tenant: Tenant, *, until: str) -> list[dict[str, Any]]
         _expect("failed" not in kinds, f"{tenant.name} could not use its GPU:\n{text}")
         return events if until in kinds else []
 
-    return wait_for(read, f"{tenant.name} to get to work", pause=0.3)
+    return wait_for(read, f"{tenant.name} to get to work")
 
 
 def _expect(holds: bool, otherwise: str) -> None:

@@ -27,7 +27,7 @@ IMAGE = f"{REPOSITORY}:{TAG}"
 PAUSE_IMAGE = f"pause:{TAG}"
 
 _SITE = "opt/python"
-_COMMANDS = ("sh", "bash", "cat", "chroot", "cp", "env", "grep", "id", "ls", "mkdir", "rm", "sleep", "true")
+_COMMANDS = ("sh", "bash", "cat", "cp", "env", "grep", "id", "ls", "mkdir", "rm", "sleep", "true")
 _UNUSED = shutil.ignore_patterns(
     *("__pycache__", "site-packages", "dist-packages", "sitecustomize.py", "config-3*", "test", "tests"),
     *("ensurepip", "idlelib", "lib2to3", "tkinter", "_tkinter*", "turtledemo"),

@@ -110,6 +110,8 @@ def _mount_all(state: State, plan: Plan, name: str, groups: dict[str, Path]) -> 
     _mount(INSIDE / "cgroup", cgroups.ROOT, "--move")
     for part in ("lib", "log"):
         _mount(INSIDE / part, Path("/var", part), "--move")
+    if (resolver := Path("/etc/resolv.conf")).exists():  # Out of reach, so a pull would fail only slowly.
+        _mount("/dev/null", resolver, "--bind")
     subprocess.run(["mount", "--no-mtab", "--make-rshared", "/"], check=True)
 
 

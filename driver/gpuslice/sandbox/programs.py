@@ -42,7 +42,7 @@ def cached(name: str, fill: Callable[[Path], None]) -> Path:
         lock = folder.with_name(f"{name}.lock").open("w")
     except OSError as error:
         raise Unavailable(
-            f"cannot write to the cache {folder.parent}: {error.strerror}. Name another in XDG_CACHE_HOME."
+            f"the cache {folder.parent} cannot be written ({error.strerror}). Set XDG_CACHE_HOME."
         ) from error
     with lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
@@ -81,7 +81,7 @@ def _prefix(name: str, *packages: str) -> Path:
             )
         if subprocess.run([sys.executable, "-P", "-m", __name__, prefix, *packages], check=False).returncode:
             raise Unavailable(
-                f"could not fetch {', '.join(packages)} from conda-forge, for the reason above. "
+                f"conda-forge did not supply {', '.join(packages)}, for the reason above. "
                 "Check the network, and that conda-forge has that version for this kind of machine."
             )
 

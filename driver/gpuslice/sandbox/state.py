@@ -15,6 +15,9 @@ from gpuslice.api.errors import BadInput
 from gpuslice.sandbox import cgroups
 from gpuslice.sandbox.cluster import Cluster
 
+ROOTS_DIRECTORY = Path("/var/lib/gpuslice-sandbox")
+"""Outside root's home, so that whoever ran sudo can reach the kubeconfig."""
+
 
 class Plan(msgspec.Struct, frozen=True, kw_only=True):
     """Written before anything is made, so that `down` can undo a sandbox that was killed at any step."""
@@ -41,9 +44,8 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def default_directory() -> Path:
-    """Root's is outside its home, so that whoever ran sudo can reach the kubeconfig."""
     if os.geteuid() == 0:
-        return Path("/var/lib/gpuslice-sandbox")
+        return ROOTS_DIRECTORY
     return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state") / "gpuslice" / "sandbox"
 
 
