@@ -152,7 +152,7 @@ class Lights:
         self._memory[row * ROW_SIZE + seat] = 0
 
     def wake(self, row: int, futex: int) -> None:
-        """Write the gates first: a process makes the word odd, and looks at its gate again, before it sleeps."""
+        """Write the gates first: a process makes the word odd and looks at its gate again, then sleeps."""
         offset = row * ROW_SIZE + futex
         word = self._futexes[offset // 4]
         if not word & 1:

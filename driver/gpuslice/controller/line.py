@@ -90,7 +90,7 @@ class Line:
                 self.wake(key)
         if not self._queued:
             self._parked_this_pass = 0
-        # A change sends us back to the front, but not for ever, or in a long line the back would never be reached.
+        # A change sends us back to the front, but not for ever, or a long line's back would never be reached.
         if self._stirred and self._parked_this_pass < _RESTART_WITHIN:
             self._wake_sleepers()
         while self._ready:

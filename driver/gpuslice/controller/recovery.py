@@ -36,7 +36,7 @@ async def _relearn_the_mix(view: View, drivers: Collection[str]) -> None:
 
 
 def _count_pods_in_flight(view: View, drivers: Collection[str]) -> None:
-    """A pod that was placed and is not bound yet keeps its CPU and memory against those ahead of it in line."""
+    """A pod that is placed but not yet bound keeps its CPU and memory against those ahead of it in line."""
     for pod in view.pods.objects.values():
         if not pod.spec.node_name and isinstance(needs := needs_of(pod, view, drivers), Needs):
             for claim in needs.ours:
