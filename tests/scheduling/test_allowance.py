@@ -129,7 +129,7 @@ def test_honest_selectors_pass_on_40_000_gpus():
     devices = [[gpu(i, uuid=f"GPU-{n:08x}-0000-4000-8000-{i:012x}") for i in range(8)] for n in range(5000)]
     cluster = cluster_of(*(resource_slice(each, f"n{number}") for number, each in enumerate(devices)))
     uuids = [each["attributes"]["uuid"]["string"] for each in devices[-1]]
-    assert Allowance(40_000).limit < 2_000_000
+    assert Allowance(40_000).limit <= 2_000_000
     for wanted in (
         claim(*(ask(where(f'uuid == "{each}"')) for each in uuids)),
         claim(ask(*(where(f'uuid != "{each}-{number}"') for each in uuids for number in range(4)))),

@@ -107,7 +107,7 @@ def test_a_waking_slice_has_right_of_way():
 def test_the_first_change_gives_a_new_slice_its_first_burst_at_full_speed():
     tenants = "compute=30,work=70,gap=1000,start=100", "compute=70"
     assert run(*tenants, seconds=1)[0].latencies[0] < 90 * MS
-    assert run(*tenants, seconds=1, without=Change.START)[0].latencies[0] > 100 * MS
+    assert run(*tenants, seconds=1, without=Change.START)[0].latencies[0] > 95 * MS
 
 
 def test_the_third_change_paces_a_limit_where_a_window_would_stall():

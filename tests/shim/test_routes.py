@@ -238,7 +238,15 @@ def test_a_forked_child_is_limited_with_its_parent(machine):
 def test_a_child_that_outlives_its_parent_does_not_keep_the_parents_memory(machine):
     name = machine.add()
     parent = machine.puppet(name)
-    parent("alloc(GIB)\nchild = os.fork() or (sys.stdin.read(), os._exit(0))\nchild")
+    parent("""
+        alloc(GIB)
+        forked, tell = os.pipe()
+        if not os.fork():
+            os.write(tell, b".")  # Until fork has returned in it, the child has the parent's sockets.
+            sys.stdin.read()
+            os._exit(0)
+        len(os.read(forked, 1))
+    """)
     parent.kill()
     assert machine.use(name).memory == 0
 

@@ -23,9 +23,10 @@ def test_json_gives_each_tenants_share():
 
 @pytest.mark.parametrize("policy", ["adaptive", "kubeshare"])
 def test_the_same_seed_gives_the_same_table(policy):
-    table = simulate("--policy", policy)
+    flags = "--policy", policy, "--seconds", "10"
+    table = simulate(*flags)
     assert "serving" in table
-    assert table == simulate("--policy", policy) != simulate("--policy", policy, "--seed", "5")
+    assert table == simulate(*flags) != simulate(*flags, "--seed", "5")
 
 
 @pytest.mark.slow

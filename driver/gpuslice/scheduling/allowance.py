@@ -18,7 +18,7 @@ from gpuslice.cel.selector import Selector, compile_selector
 from gpuslice.scheduling.outcomes import Fault, Refusal
 
 # Beyond `MAX_STEPS`, so that a large cluster can still run a pattern on every GPU's uuid.
-STEPS_PER_DEVICE = 15
+STEPS_PER_DEVICE = 25
 
 _REFUSALS_KEPT = 1024
 
