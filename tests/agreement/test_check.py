@@ -96,7 +96,7 @@ async def test_mangled_claims_and_classes_are_refused_as_the_api_server_refuses_
         if (ours.outcome is Outcome.ERROR) != bool(theirs) and not later:
             differing.append(f"{ours.message}\n  but {theirs or 'it is accepted'}\n  {item['spec']}")
     assert not differing, "\n".join(differing)
-    assert len(items) / 4 < refusals.count(None) < len(items) * 3 / 4
+    assert 50 < refusals.count(None) < len(items) - 50, "too few of one verdict to show anything"
 
 
 async def test_files_without_a_slice_are_judged_against_the_cluster(plane, check):

@@ -46,6 +46,7 @@ def test_a_refused_registration_is_an_event_on_the_node(machine):
     assert "no such version" in message
 
 
+@pytest.mark.oldest
 def test_a_slice_brings_its_gpu_the_driver_the_shim_and_the_agents_socket(machine):
     result = share("gpu-1", "10Gi", 25)
     claim = machine.claim(result, config=[limit(60)])

@@ -76,7 +76,9 @@ def discover(sysfs: Path = Path("/sys")) -> tuple[Gpu, ...]:
                 )
             except pynvml.NVMLError as error:
                 log.warning("GPU %d is left out, because NVML cannot describe it: %s", index, error)
-    for group in topology.nvlink_groups(peers):
+    # MIG instances cannot use NVLink, so a card that is cut up joins nothing.
+    whole = {address: links for address, links in peers.items() if gpus[address].mig_instances is None}
+    for group in topology.nvlink_groups(whole):
         lowest = min(gpus[address].index for address in group)
         for address in group:
             gpus[address] = msgspec.structs.replace(gpus[address], nvlink_group=lowest)
