@@ -32,7 +32,8 @@ _MOST_ARRIVALS_UNPRICED = 128
 class _Prices:
     gaps: GapWorth
     stranding: Stranding
-    kinds: int
+    shape: tuple[int, int]
+    """The numbers of kinds and of nodes."""
     good_until: int
     """An arrival's number."""
 
@@ -63,7 +64,7 @@ class Fragmentation:
             kind=before.kind,
         )
         # Rounded to what single precision can vouch for, so that true ties are settled by the other terms.
-        stranded = (stranding.of(after) - stranding.of(before)).round(5)
+        stranded = stranding.added(trial.rows, before, after).round(5)
         breaking_in = _breaking_in(gpus, cluster.nodes.total(CPU)[trial.rows], before, after)
         costs: Numbers = trial.gpu_cost + stranded + breaking_in + _TIGHT_NODE * gpus.left
         return costs
@@ -71,16 +72,15 @@ class Fragmentation:
     def _current(self, cluster: Cluster) -> _Prices:
         """Worked out afresh once enough pods have arrived to have changed the mix or the cluster."""
         mix, books, prices = cluster.mix, cluster.devices, self._prices.get(cluster)
-        if prices is None or prices.kinds != len(books.kinds) or mix.arrivals >= prices.good_until:
+        shape = len(books.kinds), len(cluster.nodes)
+        if prices is None or prices.shape != shape or mix.arrivals >= prices.good_until:
             rows = np.arange(len(cluster.nodes))
             gaps = gap_worth(mix.sizes.seen, books)
             stranding = Stranding(
                 mix.builds.seen, len(books.kinds), _spare(cluster, rows, books.by_node.of(rows))
             )
             lasts = min(_MOST_ARRIVALS_UNPRICED, mix.arrivals // 8, int(gaps.arrivals_left) // 8)
-            prices = self._prices[cluster] = _Prices(
-                gaps, stranding, len(books.kinds), mix.arrivals + 1 + lasts
-            )
+            prices = self._prices[cluster] = _Prices(gaps, stranding, shape, mix.arrivals + 1 + lasts)
         return prices
 
 

@@ -9,6 +9,7 @@ glut, is worth nothing, and a slice that goes there costs nothing.
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import chain
 
 import numpy as np
 from numpy.typing import NDArray
@@ -52,16 +53,16 @@ def gap_worth(sizes: Mapping[Size, Seen], devices: Devices) -> GapWorth:
     kinds = len(devices.kinds)
     # By memory or compute, size and kind: the steps it takes, or more than there are if it is not allowed.
     takes = np.full((2, len(sizes), kinds), STEPS + 1)
-    for number, size in enumerate(sizes):
-        allowed, memory, compute = zip(*size, strict=True)
-        takes[:, number, allowed] = memory, compute
+    fittings = np.fromiter(chain.from_iterable(chain.from_iterable(sizes)), np.intp).reshape(-1, 3).T
+    takes[:, np.arange(len(sizes)).repeat(list(map(len, sizes))), fittings[0]] = fittings[1:]
     rates = np.array([seen.weight for seen in sizes.values()])
     rates /= rates.sum()
     largest = takes.max(axis=0)
 
-    left = steps(np.stack((devices.memory_left, devices.compute_left)))
+    left = steps(devices.memory_left), steps(devices.compute_left)
     # By memory or compute, kind and steps: how many GPUs that are partly used have at least so much left.
-    partly_used = (left.min(axis=0) > 0) & (left.min(axis=0) < STEPS)
+    least = np.minimum(*left)
+    partly_used = ((least > 0) & (least < STEPS)).nonzero()[0]
     gaps = np.stack(
         [_from_the_top(_census(devices.kind[partly_used], each[partly_used], kinds)) for each in left]
     )
@@ -69,7 +70,7 @@ def gap_worth(sizes: Mapping[Size, Seen], devices: Devices) -> GapWorth:
     rivals = np.minimum(gaps[0, by_kind, takes[0]], gaps[1, by_kind, takes[1]]).sum(axis=1)
 
     # By kind and steps: the GPUs' worth that is left in pieces of at least that size.
-    room = _from_the_top(_census(devices.kind, left.min(axis=0), kinds) * np.arange(STEPS + 2) / STEPS)
+    room = _from_the_top(_census(devices.kind, least, kinds) * np.arange(STEPS + 2) / STEPS)
     slack = 0.01 * np.count_nonzero(devices.live) + 1e-6
     free = room[:, 0].sum() + slack
     arrivals_left = 10 + free * STEPS / max(1, rates @ largest.min(axis=1, initial=STEPS))
@@ -102,8 +103,11 @@ def _tables(takes: NDArray[np.intp], rates: Numbers, wait: float) -> Numbers:
         by_size[resource, kind] = np.bincount(takes[resource, :, kind], rates, STEPS)[:STEPS]
     used = by_size @ np.arange(STEPS) + 1e-12
     scale = (used / used.max(axis=0)).reshape(-1, 1)
-    distinct, which = np.unique(np.hstack((by_size.reshape(-1, STEPS), scale)), axis=0, return_inverse=True)
-    worth: Numbers = _stopping_worth(distinct[:, :-1], wait * distinct[:, -1])[which.ravel()] / scale
+    rows = np.hstack((by_size.reshape(-1, STEPS), scale))
+    first: dict[bytes, int] = {}
+    alike = [first.setdefault(row.tobytes(), number) for number, row in enumerate(rows)]
+    distinct, which = np.unique(alike, return_inverse=True)
+    worth: Numbers = _stopping_worth(rows[distinct, :-1], wait * rows[distinct, -1])[which] / scale
     return worth.reshape(2, kinds, STEPS + 1)
 
 
@@ -126,7 +130,7 @@ def _stopping_worth(rates: Numbers, wait: Numbers) -> Numbers:
         gain = np.where(rest >= 0, sizes[:, None, :] / STEPS + worth[rows, np.maximum(rest, 0)], 0)
         # Whichever number of the best arrivals it is right to accept gives the highest x.
         order = np.argsort(-gain, axis=2)
-        rate = rates[rows, order]
-        expected = (rate * np.take_along_axis(gain, order, axis=2)).cumsum(axis=2) - wait.reshape(-1, 1, 1)
+        rate = rates.take(order + rows * rates.shape[1])
+        expected = (rate * -np.sort(-gain, axis=2)).cumsum(axis=2) - wait.reshape(-1, 1, 1)
         worth[:, gaps] = (expected / (rate.cumsum(axis=2) + 1e-30)).max(axis=2, initial=0)
     return worth

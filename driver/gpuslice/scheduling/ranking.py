@@ -154,7 +154,8 @@ class Ranking:
 
     def _is_gpus(self, sifted: Sifted) -> bool:
         books = self._cluster.devices
-        return bool(np.array([kind.is_gpu for kind in books.kinds], bool)[books.kind[sifted.devices]].all())
+        by_kind = [kind.is_gpu for kind in books.kinds]
+        return all(by_kind) or bool(np.array(by_kind)[books.kind[sifted.devices]].all())
 
 
 def _put_first(costs: Numbers, favour: Mask | Numbers) -> Numbers:

@@ -1,7 +1,7 @@
 """How much of a node's free GPUs the usual pods could not use: for want of CPU, memory or idle GPUs."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,8 +16,7 @@ _LARGE_WEIGHT = 0.05  # the same for pods that need several, while there is room
 _PART_OF_A_POD = 0.7  # CPU or memory for less than one pod counts for this much of its size
 
 
-@dataclass(frozen=True, slots=True)
-class Spare:
+class Spare(NamedTuple):
     """What some nodes have free."""
 
     cpu: NDArray[np.int64]
@@ -53,13 +52,27 @@ class Stranding:
         # The small builds that are kept stand for the rest too.
         of_small = of_small[self._small] * of_small.sum() / (of_small[self._small].sum() or 1)
         # The fewer places that a large pod has left, the more it costs to spoil one.
-        room = (self._usable(cluster) * (self._sizes > 0)[:, cluster.kind])[self._large].sum(axis=1)
+        usable = self._usable(cluster)
+        room = (usable[self._large] * (self._sizes[self._large] > 0).take(cluster.kind, axis=1)).sum(axis=1)
         pressure = (cluster.gpus.sum() / (room + self._whole[:, 0] / 2)) ** 2
         weights = np.concatenate((_SMALL_WEIGHT * of_small, _LARGE_WEIGHT * of_large * pressure))
         self._weights = (weights[:, None] * (self._sizes > 0)).astype(np.float32)
+        self._last_seen = Spare(*(column.copy() for column in cluster))
+        self._last_stranded = self._weigh(cluster, usable)
 
-    def of(self, spare: Spare) -> NDArray[np.float64]:
-        stranded = np.subtract(spare.gpus.astype(np.float32), self._usable(spare))
+    def added(self, rows: NDArray[np.intp], before: Spare, after: Spare) -> NDArray[np.float64]:
+        """On the nodes at these rows. Few change between two decisions, so `before` is mostly known."""
+        changed = np.logical_or.reduce(
+            [old[rows] != new for old, new in zip(self._last_seen, before, strict=True)]
+        ).nonzero()[0]
+        both = Spare(*(np.concatenate((new, old[changed])) for old, new in zip(before, after, strict=True)))
+        stranded = self._weigh(both, self._usable(both))
+        for old, new in zip((*self._last_seen, self._last_stranded), (*both, stranded), strict=True):
+            old[rows[changed]] = new[len(rows) :]
+        return stranded[: len(rows)] - self._last_stranded[rows]
+
+    def _weigh(self, spare: Spare, usable: Table) -> NDArray[np.float64]:
+        stranded = np.subtract(spare.gpus.astype(np.float32), usable, out=usable)
         stranded *= self._weights.take(spare.kind, axis=1)
         return np.asarray(stranded.sum(axis=0), np.float64)
 
@@ -68,7 +81,7 @@ class Stranding:
         pods: Table = self._per_cpu * np.maximum(spare.cpu, 1).astype(np.float32)
         np.minimum(pods, self._per_memory * np.maximum(spare.memory, 1).astype(np.float32), out=pods)
         small, large = pods[self._small], pods[self._large]
-        small *= np.float32(_PART_OF_A_POD) + np.float32(1 - _PART_OF_A_POD) * (small >= 0.9999)
+        np.multiply(small, np.float32(_PART_OF_A_POD), out=small, where=small < 0.9999)
         small *= self._sizes[self._small].take(spare.kind, axis=1)
         np.minimum(small, spare.gpus.astype(np.float32), out=small)
         np.minimum(large + np.float32(1e-4), spare.idle.astype(np.float32) / self._whole, out=large)
