@@ -1,7 +1,7 @@
 """How much of a cluster's GPUs the default policy allocates, and how long it takes to decide.
 
 The traces are Alibaba's openb (cluster-trace-gpu-v2023), replayed as in Weng et al., "Beware of
-Fragmentation", USENIX ATC 2023. docs/placement.md says where to get them.
+Fragmentation", USENIX ATC 2023. docs/benchmarks.md says where to get them.
 """
 
 import argparse
@@ -152,7 +152,7 @@ def main() -> int:
         for workload in FGD.keys() & workloads:
             openb(folder, workload, 0)
     except BadInput as error:
-        parser.error(f"{error}. docs/placement.md says how to lay out the traces")
+        parser.error(f"{error}. docs/benchmarks.md says how to lay out the traces")
     if "latency" in options.only:
         packing_latency.measure(report)
     if workloads:
