@@ -26,6 +26,7 @@ _LAST_UNTOUCHED_NODE = 0.15  # the same, shared among the untouched nodes of its
 
 _UNTOUCHED_CPU = 0.9  # DaemonSets take some of every node
 _MOST_ARRIVALS_UNPRICED = 128
+_GPUS_PER_UNPRICED_ARRIVAL = 200  # a large cluster is dearer to price, and each pod changes it less
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,7 +80,9 @@ class Fragmentation:
             stranding = Stranding(
                 mix.builds.seen, len(books.kinds), _spare(cluster, rows, books.by_node.of(rows))
             )
-            lasts = min(_MOST_ARRIVALS_UNPRICED, mix.arrivals // 8, int(gaps.arrivals_left) // 8)
+            lasts = min(_MOST_ARRIVALS_UNPRICED, mix.arrivals // 8)
+            lasts = max(lasts, len(books.entries) // _GPUS_PER_UNPRICED_ARRIVAL)
+            lasts = min(lasts, int(gaps.arrivals_left) // 8)
             prices = self._prices[cluster] = _Prices(gaps, stranding, shape, mix.arrivals + 1 + lasts)
         return prices
 

@@ -57,7 +57,7 @@ class Stranding:
         pressure = (cluster.gpus.sum() / (room + self._whole[:, 0] / 2)) ** 2
         weights = np.concatenate((_SMALL_WEIGHT * of_small, _LARGE_WEIGHT * of_large * pressure))
         self._weights = (weights[:, None] * (self._sizes > 0)).astype(np.float32)
-        self._last_seen = Spare(*(column.copy() for column in cluster))
+        self._last_seen = Spare._make(column.copy() for column in cluster)
         self._last_stranded = self._weigh(cluster, usable)
 
     def added(self, rows: NDArray[np.intp], before: Spare, after: Spare) -> NDArray[np.float64]:
@@ -65,7 +65,9 @@ class Stranding:
         changed = np.logical_or.reduce(
             [old[rows] != new for old, new in zip(self._last_seen, before, strict=True)]
         ).nonzero()[0]
-        both = Spare(*(np.concatenate((new, old[changed])) for old, new in zip(before, after, strict=True)))
+        both = Spare._make(
+            np.concatenate((new, old[changed])) for old, new in zip(before, after, strict=True)
+        )
         stranded = self._weigh(both, self._usable(both))
         for old, new in zip((*self._last_seen, self._last_stranded), (*both, stranded), strict=True):
             old[rows[changed]] = new[len(rows) :]
