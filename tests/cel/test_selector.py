@@ -49,7 +49,9 @@ def test_every_recorded_verdict_of_kubernetes_is_ours():
     assert [(our_verdict(expression), expression) for _, expression in recorded()] == recorded()
 
 
-@pytest.mark.skipif(not SHARED.is_dir(), reason="../shared/cel is absent")
+@pytest.mark.skipif(
+    not SHARED.is_dir(), reason="the outside table of selector verdicts is not beside this checkout"
+)
 def test_the_shared_verdicts_are_ours():
     spec = list(yaml.safe_load_all((SHARED / "device.yaml").read_text()))[1]["spec"]
     device = view(spec["driver"], msgspec.convert(spec["devices"][0], Device))
