@@ -54,7 +54,7 @@ def simulate_pack(
     """Fill a cluster with pods, one at a time, and show how much of its GPUs each policy allocates."""
     import json
 
-    from gpuslice.simulate import pack_plot
+    from gpuslice.simulate import figures, pack_plot
     from gpuslice.simulate.pack import write_placements
     from gpuslice.simulate.pack_synthetic import Workload, synthetic_nodes, synthetic_pods
     from gpuslice.simulate.pack_trace import arrivals, read_nodes, read_pods
@@ -68,7 +68,7 @@ def simulate_pack(
         raise BadInput("--placements holds one run: give one --policy")
     _check_outputs([path for path in (placements, plot) if path], [path for path in (nodes, pods) if path])
     if plot:
-        pack_plot.check_can_plot(plot)
+        figures.check_can_plot(plot)
 
     cluster = read_nodes(nodes) if nodes else synthetic_nodes()
     workload = read_pods(pods) if pods else synthetic_pods(cluster, Workload())

@@ -3,25 +3,13 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-from gpuslice.api.errors import BadInput, GpusliceError
+from gpuslice.simulate.figures import new_figure, save
 from gpuslice.simulate.pack import Packing
-
-
-def check_can_plot(path: Path) -> None:
-    """So that a long run does not end in an error that was plain at its start."""
-    try:
-        from matplotlib.backend_bases import FigureCanvasBase
-    except ImportError:
-        raise GpusliceError("--plot needs matplotlib: pip install 'gpuslice[plots]'") from None
-    if _format(path) not in FigureCanvasBase.get_supported_filetypes():
-        raise BadInput(f"cannot draw {path}: end its name in .png, .svg or .pdf")
 
 
 def plot(packings: Mapping[str, Packing], path: Path) -> None:
     """On the left the whole run. On the right the GPUs left over near the end, where policies differ."""
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(11, 4.5), layout="constrained")
+    figure = new_figure()
     whole, end = figure.subplots(1, 2)
     start = min(packing.allocated for packing in packings.values()) - 5
     for number, (policy, packing) in enumerate(packings.items()):
@@ -36,11 +24,4 @@ def plot(packings: Mapping[str, Packing], path: Path) -> None:
         axes.set(xlabel="demand arrived, % of all GPUs", ylabel="% of all GPUs")
         axes.grid(alpha=0.3)
     whole.legend(loc="upper left")
-    try:
-        figure.savefig(path, format=_format(path))
-    except (OSError, RuntimeError) as error:
-        raise BadInput(f"cannot write the plot to {path}: {error}") from None
-
-
-def _format(path: Path) -> str:
-    return path.suffix[1:].lower() or "png"
+    save(figure, path)

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
-from gpuslice.api.errors import BadInput, GpusliceError
 from gpuslice.sharing.policy import SECOND
+from gpuslice.simulate.figures import new_figure, save
 from gpuslice.simulate.share import Outcome
 
 _BINS = 40
@@ -14,13 +14,8 @@ _BINS = 40
 
 def plot(outcomes: Sequence[Outcome], duration: int, title: str, path: Path) -> None:
     """Above, each tenant's turns. Below, its share over time, with its guarantee dashed."""
-    try:
-        from matplotlib.figure import Figure
-    except ImportError:
-        raise GpusliceError("--plot needs matplotlib: pip install 'gpuslice[plots]'") from None
-
     turns_height = 0.6 + 0.3 * len(outcomes)
-    figure = Figure(figsize=(11, 3.6 + turns_height), layout="constrained")
+    figure = new_figure(3.6 + turns_height)
     turns, shares = figure.subplots(2, sharex=True, height_ratios=(turns_height, 3))
     bounds = np.linspace(0, duration / SECOND, _BINS + 1)
     for row, outcome in enumerate(outcomes):
@@ -37,7 +32,4 @@ def plot(outcomes: Sequence[Outcome], duration: int, title: str, path: Path) -> 
     turns.set_yticks(range(len(outcomes)), [outcome.tenant.name for outcome in outcomes])
     turns.set(title=title, xlim=(0, duration / SECOND), ylim=(len(outcomes) - 0.5, -0.5))
     shares.set(xlabel="seconds", ylabel="% of the GPU (dashed: guarantee)", ylim=(0, 102))
-    try:
-        figure.savefig(path, format=path.suffix[1:] or "png")
-    except (OSError, ValueError, RuntimeError) as error:
-        raise BadInput(f"cannot write the plot to {path}: {error}") from None
+    save(figure, path)
