@@ -204,10 +204,7 @@ static bool wait_for_room(struct gpu *gpu, struct lane *lane, uint64_t began, ui
         return true;
     }
     lane->crowded = true;
-    uint32_t seen = gpu->room;
-    pthread_mutex_unlock(&gpu->flight_lock);
-    futex_wait(&gpu->room, seen, give_up - now);
-    pthread_mutex_lock(&gpu->flight_lock);
+    sleep_unlocked(gpu, &gpu->room, gpu->room, give_up - now);
     return false;
 }
 

@@ -106,12 +106,6 @@ void heartbeat(struct gpu *gpu, uint64_t now) {
     if (gpu->lanes && now > max(slice->page->open_until, gpu->progress_at) + STUCK_AFTER) row(slice)->stuck_at = now;
 }
 
-static void sleep_unlocked(struct gpu *gpu, _Atomic uint32_t *word, uint32_t seen, uint64_t at_most) {
-    pthread_mutex_unlock(&gpu->flight_lock);
-    futex_wait(word, seen, at_most);
-    pthread_mutex_lock(&gpu->flight_lock);
-}
-
 static void linger(struct gpu *gpu, struct lights *lights) {
     uint64_t until = min(lights->dimmed_at, clock_now()) + LINGER;
     pthread_mutex_unlock(&gpu->flight_lock);

@@ -87,6 +87,13 @@ static inline void futex_wait(_Atomic uint32_t *word, uint32_t seen, uint64_t at
 
 static inline void futex_wake(_Atomic uint32_t *word) { syscall(SYS_futex, word, FUTEX_WAKE, INT_MAX, NULL, NULL, 0); }
 
+/* The caller holds the GPU's flight_lock, and has it again afterwards. */
+static inline void sleep_unlocked(struct gpu *gpu, _Atomic uint32_t *word, uint32_t seen, uint64_t at_most) {
+    pthread_mutex_unlock(&gpu->flight_lock);
+    futex_wait(word, seen, at_most);
+    pthread_mutex_lock(&gpu->flight_lock);
+}
+
 /* Holds a mutex to the end of the enclosing block. */
 static inline void unlock_at_exit(pthread_mutex_t **mutex) { pthread_mutex_unlock(*mutex); }
 #define LOCKED(mutex)                                                                                         \
