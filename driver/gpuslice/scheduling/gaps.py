@@ -16,8 +16,7 @@ from numpy.typing import NDArray
 
 from gpuslice.scheduling.devices import Devices
 from gpuslice.scheduling.mix import STEPS, Seen, Size
-
-Numbers = NDArray[np.float64]
+from gpuslice.scheduling.sieve import Numbers
 
 # These were tuned together, on public traces and made-up ones. None is sensitive to a factor of two.
 _IMPATIENCE = 0.7  # GPUs lost by waiting until the cluster is full
@@ -131,6 +130,6 @@ def _stopping_worth(rates: Numbers, wait: Numbers) -> Numbers:
         # Whichever number of the best arrivals it is right to accept gives the highest x.
         order = np.argsort(-gain, axis=2)
         rate = rates.take(order + rows * rates.shape[1])
-        expected = (rate * -np.sort(-gain, axis=2)).cumsum(axis=2) - wait.reshape(-1, 1, 1)
+        expected = (rate * np.take_along_axis(gain, order, axis=2)).cumsum(axis=2) - wait.reshape(-1, 1, 1)
         worth[:, gaps] = (expected / (rate.cumsum(axis=2) + 1e-30)).max(axis=2, initial=0)
     return worth
