@@ -38,9 +38,15 @@ def processes(state):
     return found
 
 
+def heed_ctrl_c():
+    """A shell starts a background job with SIGINT ignored, and every child inherits that."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+
 @contextmanager
 def starting(state, *flags):
-    with subprocess.Popen(command("up", state, *flags), stderr=subprocess.PIPE, text=True) as up:
+    line = command("up", state, *flags)
+    with subprocess.Popen(line, stderr=subprocess.PIPE, text=True, preexec_fn=heed_ctrl_c) as up:
         try:
             yield up
         finally:
