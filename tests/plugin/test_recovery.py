@@ -204,3 +204,14 @@ def test_a_checkpoint_that_cannot_be_written_stops_prepare_but_not_unprepare(mac
     finally:
         draft.rmdir()
     assert machine.prepare(new) and machine.booked() == {new.metadata.uid}
+
+
+def test_a_claim_that_could_not_be_checkpointed_takes_no_room(machine):
+    refused, whole = machine.claim(share("gpu-0", "1Gi")), machine.claim(share("gpu-0"))
+    draft = machine.settings.checkpoint.with_name(".gpuslice.draft")
+    draft.mkdir()
+    try:
+        assert str(draft) in machine.refusal(refused)
+    finally:
+        draft.rmdir()
+    assert machine.prepare(whole) and machine.traces(refused) == []

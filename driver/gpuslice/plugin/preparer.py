@@ -106,7 +106,7 @@ class Preparer:
             raise NotYet(
                 "the plugin is still finding its GPUs and what runs on them: if this lasts, see its log"
             )
-        prepared = self._store.claims.get(uid)
+        prepared = before = self._store.claims.get(uid)
         try:
             claim = await self._fetch(namespace, name, uid)
         except Unavailable:
@@ -116,7 +116,13 @@ class Preparer:
             if prepared is None or not prepared.matches(claim):
                 await self.release(uid)
                 prepared = self._admit(claim)
-        await self._store.save()
+        try:
+            await self._store.save()
+        except OSError:
+            # Left in the books, it would hold room, and upkeep would provide what the checkpoint lacks.
+            if prepared is not before:
+                del self._store.claims[uid]
+            raise
         return prepared
 
     def _admit(self, claim: ResourceClaim) -> PreparedClaim:
