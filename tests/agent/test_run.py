@@ -1,6 +1,8 @@
 """`gpuslice run` and `gpuslice agent --standalone`, as a user meets them."""
 
 import os
+import resource
+import select
 import signal
 import subprocess
 import sys
@@ -8,6 +10,7 @@ import sys
 import pytest
 from typer.testing import CliRunner
 
+from gpuslice.agent import processes
 from gpuslice.api.errors import BadInput
 from gpuslice.cli import agent, run
 from tests.shim.machine import GIB, GPUS, GPUSLICE, PUPPET, Machine, Puppet, eventually, refused
@@ -65,6 +68,64 @@ def test_the_limit_survives_an_empty_environment(machine, how):
     code = f"import os, shlex, subprocess; command = {list(PUPPET)!r}; {how}"
     process = machine.start(machine.run_command("--memory", "1Gi", "--", sys.executable, "-c", code))
     assert Puppet(process)("start()\nmemory()[1]") == GIB
+
+
+def orphaned(machine, how):
+    """The launcher, which has ended, and the job that it left, which has not yet used the GPU."""
+    code = f"import os, shlex, subprocess; command = {list(PUPPET)!r}\n{how}"
+    launcher = machine.start(machine.run_command("--memory", "1Gi", "--", sys.executable, "-c", code))
+    owner = processes.identify(launcher.pid)
+    assert launcher.wait() == 0
+    return owner, Puppet(launcher)
+
+
+@pytest.mark.parametrize(
+    "how",
+    [
+        "os.fork() or os.setsid() or os.fork() or os.execv(command[0], command)",
+        "subprocess.Popen(command, close_fds=True, start_new_session=True)",
+        'os.system(f"exec 3<&0; env -i {shlex.join(command)} <&3 &")',
+    ],
+)
+def test_a_job_left_in_the_background_keeps_the_slice_until_it_ends(machine, how):
+    owner, job = orphaned(machine, how)
+    assert len(machine.status().slices) == 1
+    pid = job("os.getpid()")
+    assert processes.descends_from(pid, owner) and not processes.descends_from(os.getpid(), owner)
+    assert job("start()\nmemory()[1]") == GIB
+    job.process.stdin.close()
+    eventually(lambda: not machine.status().slices)
+
+
+def test_a_job_keeps_the_slice_while_it_forks_and_ends_again_and_again(machine):
+    how = "for _ in range(500): os.fork() and os._exit(0)\nprint(flush=True); os.execv(command[0], command)"
+    _, job = orphaned(machine, how)
+    while not select.select([job.process.stdout], [], [], 0)[0]:
+        assert len(machine.status().slices) == 1
+    job.process.stdout.readline()
+    assert job("start()\nmemory()[1]") == GIB
+
+
+def test_one_commands_job_does_not_keep_anothers_slice(machine):
+    owner, _ = orphaned(machine, "subprocess.Popen(command)")
+    assert finish(machine, "--memory", "2Gi", "--", "true").returncode == 0
+    assert [use.slice.id.split("-")[1] for use in machine.status().slices] == [str(owner.pid)]
+
+
+@pytest.mark.slow
+def test_a_job_left_in_the_background_keeps_the_slice_across_a_restart(own_machine):
+    _, job = orphaned(own_machine, "subprocess.Popen(command)")
+    own_machine.kill_agent()
+    own_machine.start_agent()
+    assert len(own_machine.status().slices) == 1
+    assert job("start()\nmemory()[1]") == GIB
+
+
+def test_a_command_that_cannot_be_marked_runs_with_a_warning(machine):
+    done = finish(
+        machine, "--", "true", preexec_fn=lambda: resource.setrlimit(processes.RLIMIT_LOCKS, (100, 100))
+    )
+    assert done.returncode == 0 and "ulimit -Hx" in done.stderr
 
 
 def test_a_command_that_picks_another_gpu_for_itself_is_refused_it(machine, capfd):

@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 from gpuslice.agent.control import AgentRefused
 from gpuslice.agent.pages import ROWS, Lights
+from gpuslice.agent.processes import has_descendants
 from gpuslice.agent.store import Record, Store
 from gpuslice.agent.tenant import Client, Tenant
 from gpuslice.agent.timekeeper import Timekeeper
@@ -66,10 +67,11 @@ class Node:
         return [tenant for tenant in self.tenants.values() if tenant.slice.gpu == gpu]
 
     def sweep(self) -> None:
-        """Note every death, and end each lease whose owner and processes have all gone."""
+        """Note every death, and end each lease whose command, with all its descendants, has gone."""
         for tenant in list(self.tenants.values()):
             tenant.refresh()
-            if tenant.record.owner and not tenant.clients and not tenant.record.owner.alive:
+            owner = tenant.record.owner
+            if owner and not (tenant.clients or owner.alive or has_descendants(owner)):
                 self.remove(tenant.slice.id)
 
     def _timekeeper(self, gpu: str) -> Timekeeper:

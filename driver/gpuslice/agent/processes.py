@@ -1,5 +1,11 @@
-"""What /proc says about a process. It may end at any moment, so nothing here raises when it has."""
+"""What /proc says about a process. It may end at any moment, so nothing here raises when it has.
 
+A process whose parent has ended no longer shows where it came from. So `gpuslice run` marks its command with
+a number, as its soft RLIMIT_LOCKS. Linux has not enforced that limit since 2.4, and every descendant inherits
+it, whatever becomes of its session, its files, its environment or its user.
+"""
+
+import os
 import re
 import socket
 import struct
@@ -10,6 +16,11 @@ from msgspec import Struct
 
 _CREDENTIALS = struct.Struct("=iII")
 _DEEPEST = 256
+_MOST_LISTINGS = 16
+_LOCKS = re.compile(rb"^Max file locks +(\S+)", re.MULTILINE)
+
+RLIMIT_LOCKS = 10  # Python's `resource` has no name for it.
+MARK_VARIABLE = "GPUSLICE_MARK"  # In a lease, the mark that `gpuslice run` is to set.
 
 
 class Process(Struct, frozen=True):
@@ -21,6 +32,11 @@ class Process(Struct, frozen=True):
     @property
     def alive(self) -> bool:
         return identify(self.pid) == self
+
+    @property
+    def mark(self) -> int:
+        """Different for each process, since a pid has 22 bits, and too large to limit anything."""
+        return 1 << 62 | self.started << 22 | self.pid
 
 
 def identify(pid: int) -> Process | None:
@@ -46,10 +62,42 @@ def lineage(pid: int) -> Iterator[int]:
         pid = int(fields[1])
 
 
+def descends_from(pid: int, owner: Process) -> bool:
+    """Whether the process is the command `owner` of `gpuslice run` or a descendant, even an orphaned one."""
+    return _soft_lock_limit(pid) == b"%d" % owner.mark or (owner.pid in lineage(pid) and owner.alive)
+
+
+def has_descendants(owner: Process) -> bool:
+    """Whether any live process has the mark of `owner`. In doubt it says yes, so ask again later.
+
+    A process that ends after /proc was listed may leave a child that the list lacks, so we then list again.
+    """
+    mark = b"%d" % owner.mark
+    examined: set[int] = set()
+    for _ in range(_MOST_LISTINGS):
+        pids = {int(name) for name in os.listdir("/proc") if name.isdecimal()} - examined  # noqa: PTH208
+        examined |= pids
+        complete = True
+        for pid in sorted(pids, reverse=True):  # The newest are the likeliest.
+            limit = _soft_lock_limit(pid)
+            if limit == mark and identify(pid):
+                return True
+            if limit in (mark, None):
+                complete = False
+        if complete:
+            return False
+    return True
+
+
 def mounted_under(pid: int, directory: str) -> set[str]:
     """The names of the mounts directly under `directory`, as the process sees them."""
     pattern = rf"^(?:\S+ ){{4}}{re.escape(directory)}/([^/ ]+) "
     return set(re.findall(pattern, _read(pid, "mountinfo").decode(errors="replace"), re.MULTILINE))
+
+
+def _soft_lock_limit(pid: int) -> bytes | None:
+    found = _LOCKS.search(_read(pid, "limits"))
+    return found[1] if found else None
 
 
 def _stat(pid: int) -> list[bytes]:

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from gpuslice.agent.control import Admit, AgentRefused, Lease, Slice
 from gpuslice.agent.node import Node
-from gpuslice.agent.processes import Process
+from gpuslice.agent.processes import MARK_VARIABLE, Process
 from gpuslice.agent.store import Record
 from gpuslice.api.quantity import MIB
 from gpuslice.gpu.discovery import Gpu
@@ -50,6 +50,7 @@ def admit(node: Node, gpus: Sequence[Gpu], wanted: Admit, owner: Process, extra:
             **extra,
             "GPUSLICE_SLICES": ":".join(str(node.store.directory(one.id)) for one in slices),
             "GPUSLICE_CONFINED": "1",
+            MARK_VARIABLE: str(owner.mark),
             "CUDA_VISIBLE_DEVICES": ",".join(one.gpu for one in slices),
         },
     )

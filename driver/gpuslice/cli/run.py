@@ -49,6 +49,7 @@ def run(
     size = None if memory is None else _bytes(memory)
     lease = _lease(state_dir, Admit(memory=size, compute=compute, limit=limit, gpus=tuple(gpu or ())))
 
+    _mark_descendants(lease)
     # This process becomes the command, so signals and the exit status need no passing on.
     for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(ignored_by_python, signal.SIG_DFL)
@@ -82,6 +83,23 @@ def _lease(state_dir: Path, wanted: "Admit") -> "Lease":
                     f"{error}: start one with `gpuslice agent --standalone --state-dir {state_dir}`"
                 ) from None
             time.sleep(0.05)
+
+
+def _mark_descendants(lease: "Lease") -> None:
+    """Lets the agent find the command's descendants once it has ended. An older agent sends no mark."""
+    import resource
+
+    from gpuslice.agent.processes import MARK_VARIABLE, RLIMIT_LOCKS
+
+    if mark := lease.environment.pop(MARK_VARIABLE, None):
+        try:
+            resource.setrlimit(RLIMIT_LOCKS, (int(mark), resource.getrlimit(RLIMIT_LOCKS)[1]))
+        except (OSError, ValueError) as error:
+            print(
+                f"gpuslice: cannot set RLIMIT_LOCKS ({error}), so a job that the command leaves in the "
+                "background may lose the slice: have the command wait for it, or make `ulimit -Hx` unlimited",
+                file=sys.stderr,
+            )
 
 
 def _environment(lease: "Lease") -> dict[str, str]:
