@@ -9,13 +9,18 @@ import importlib
 import multiprocessing
 import os
 import sys
+import time
 import traceback
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from cuda.bindings import driver as cu
 
-from gpuslice.gpu import mock
+from gpuslice.gpu import mock, mock_record
 from gpuslice.selftest.cuda import KERNELS
+
+FOREVER = 3_600_000
+NOT_READY = 600
 
 processes = multiprocessing.get_context("forkserver")
 processes.set_forkserver_preload(["pytest", "cuda.bindings.driver", "pynvml", "gpuslice.gpu.mock_record"])
@@ -89,8 +94,13 @@ def start(ordinal=0):
 
 
 @functools.cache
+def _module(context_id):
+    """Loaded once, since loading waits for the context's work."""
+    return ok(cu.cuModuleLoadData(KERNELS.read_bytes() + b"\0"))
+
+
 def kernel(name):
-    return ok(cu.cuModuleGetFunction(ok(cu.cuModuleLoadData(KERNELS.read_bytes() + b"\0")), name.encode()))
+    return ok(cu.cuModuleGetFunction(_module(int(ok(cu.cuCtxGetId(None)))), name.encode()))
 
 
 def spin_arguments(ms):
@@ -138,3 +148,66 @@ class Barrier:
 
 def free_memory():
     return ok(cu.cuMemGetInfo())[0]
+
+
+def near(ms):
+    return pytest.approx(ms, abs=0.01)
+
+
+def busy_ms(state, gpu=0):
+    turns = mock_record.read(state, gpu).turns
+    return 1000 * sum(turn.end - turn.start for turn in turns if not turn.waiting)
+
+
+def until(condition):
+    while not condition():
+        time.sleep(0.002)
+
+
+def hog():
+    start()
+    ok(spin(FOREVER))
+    ok(cu.cuCtxSynchronize())
+
+
+def start_hog(state, tag="other"):
+    pid = forked(hog, tag=tag)
+    until(lambda: any(turn.client.tag == tag for turn in mock_record.read(state).turns))
+    return pid
+
+
+def in_thread(function):
+    """Starts `function` in a thread that has the caller's context, and gives a future."""
+    context, pool = ok(cu.cuCtxGetCurrent()), ThreadPoolExecutor(1)
+    pool.submit(cu.cuCtxSetCurrent, context)
+    return pool.submit(function)
+
+
+class Flag:
+    """A word of pinned host memory. A stream that waits for it stays off the GPU until it is set."""
+
+    def __init__(self):
+        self.address = ok(cu.cuMemAllocHost(8))
+        self.word = ctypes.c_uint32.from_address(self.address)
+
+    def hold(self, stream=0):
+        ok(cu.cuStreamWaitValue32(stream, self.address, 1, 0))
+        return self
+
+    def set(self):
+        self.word.value = 1
+
+
+def properties(kind, location=cu.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE, ordinal=0):
+    made = kind()
+    setattr(made, "type" if kind is cu.CUmemAllocationProp else "allocType", cu.CUmemAllocationType(1))
+    made.location.type, made.location.id = location, ordinal
+    return made
+
+
+def mapped(size, ordinal=0):
+    """The address of new virtual memory."""
+    physical = ok(cu.cuMemCreate(size, properties(cu.CUmemAllocationProp, ordinal=ordinal), 0))
+    address = ok(cu.cuMemAddressReserve(size, 0, 0, 0))
+    ok(cu.cuMemMap(address, size, 0, physical, 0))
+    return address

@@ -1,14 +1,24 @@
 """Stream capture and graphs: the mock must fail as hardware does, or a careless shim would pass."""
 
 import ctypes
-import threading
 
 import pytest
 from cuda.bindings import driver as cu
 
 from gpuslice.api.quantity import GIB
 from gpuslice.gpu import mock_record
-from tests.mock.bindings import code, free_memory, kernel, mark, new_stream, ok, own_process, spin, start
+from tests.mock.bindings import (
+    code,
+    free_memory,
+    in_thread,
+    kernel,
+    mark,
+    new_stream,
+    ok,
+    own_process,
+    spin,
+    start,
+)
 
 GLOBAL, THREAD_LOCAL, RELAXED = map(cu.CUstreamCaptureMode, range(3))
 INVALIDATED = 901
@@ -18,14 +28,6 @@ def capturing(mode=GLOBAL, blocking=False):
     stream = new_stream(blocking)
     ok(cu.cuStreamBeginCapture(stream, mode))
     return stream
-
-
-def in_thread(function):
-    results = []
-    thread = threading.Thread(target=lambda: (start(), results.append(function())))
-    thread.start()
-    thread.join()
-    return results[0]
 
 
 def replay(graph, times=1, flags=0):
@@ -74,7 +76,7 @@ def test_a_graph_can_be_built_by_hand_and_nested(state):
 def test_synchronising_the_context_from_any_thread_ruins_a_capture(state, mode):
     start()
     stream = capturing(mode)
-    assert in_thread(lambda: code(cu.cuCtxSynchronize())) == 900
+    assert in_thread(lambda: code(cu.cuCtxSynchronize())).result() == 900
     assert code(spin(1, stream)) == code(cu.cuStreamEndCapture(stream)) == INVALIDATED
     ok(spin(1, stream))
 
@@ -103,7 +105,7 @@ def test_who_may_allocate_or_query_during_a_capture(state, mode, same_thread, ca
             return code(unsafe())
 
         stream = capturing(mode)
-        assert (call() if same_thread else in_thread(call)) == (0 if allowed else 900)
+        assert (call() if same_thread else in_thread(call).result()) == (0 if allowed else 900)
         assert code(cu.cuStreamEndCapture(stream)) == (0 if allowed else INVALIDATED)
 
 
@@ -145,7 +147,7 @@ def test_where_a_capture_may_begin_and_end(state):
     assert code(cu.cuStreamEndCapture(new_stream())) == 401
     stream = capturing()
     assert code(cu.cuStreamBeginCapture(stream, GLOBAL)) == 401
-    assert in_thread(lambda: code(cu.cuStreamEndCapture(stream))) == 908
+    assert in_thread(lambda: code(cu.cuStreamEndCapture(stream))).result() == 908
     ok(cu.cuStreamEndCapture(stream))
 
 

@@ -10,7 +10,17 @@ from cuda.bindings import driver as cu
 from gpuslice.api.quantity import GIB, MIB
 from gpuslice.gpu import mock
 from gpuslice.gpu.mock_spec import PROFILES
-from tests.mock.bindings import code, forked, free_memory, new_stream, ok, own_process, processes, start
+from tests.mock.bindings import (
+    code,
+    forked,
+    free_memory,
+    new_stream,
+    ok,
+    own_process,
+    processes,
+    properties,
+    start,
+)
 
 A100 = PROFILES["A100"]
 EMPTY = A100.usable - A100.context_cost
@@ -20,13 +30,6 @@ LOCATION = cu.CUmemLocationType
 
 def taken():
     return (EMPTY - free_memory()) / MIB
-
-
-def properties(kind, location=LOCATION.CU_MEM_LOCATION_TYPE_DEVICE, ordinal=0):
-    made = kind()
-    setattr(made, "type" if kind is cu.CUmemAllocationProp else "allocType", cu.CUmemAllocationType(1))
-    made.location.type, made.location.id = location, ordinal
-    return made
 
 
 def shape(width, height, depth=0, flags=0):

@@ -1,7 +1,10 @@
 """The mock NVML, through NVIDIA's own nvidia-ml-py."""
 
+import ctypes
+import itertools
 import json
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -12,8 +15,8 @@ from cuda.bindings import driver as cu
 
 from gpuslice.api.quantity import GIB
 from gpuslice.gpu import mock, mock_record
-from gpuslice.gpu.mock_spec import DRIVER_VERSION, PROFILES
-from tests.mock.bindings import ok, own_process, spin, start
+from gpuslice.gpu.mock_spec import DRIVER_VERSION, PROFILES, Costs
+from tests.mock.bindings import FOREVER, busy_ms, forked, near, ok, own_process, spin, start, until
 
 A100 = PROFILES["A100"]
 
@@ -84,11 +87,78 @@ def test_utilisation_is_the_busy_part_of_the_last_second(state):
     device = nvml.nvmlDeviceGetUtilizationRates(first).gpu
     after = time.monotonic() - mock_record.read(state).turns[0].start
     assert min(100 * before - 1, 100) <= device <= 100 * after + 1
-    (sample,) = nvml.nvmlDeviceGetProcessUtilization(first, 0)
-    assert (sample.pid, sample.smUtil >= device) == (os.getpid(), True)
     assert nvml.nvmlDeviceGetUtilizationRates(second).gpu == 0
     with pytest.raises(nvml.NVMLError_NotFound):
         nvml.nvmlDeviceGetProcessUtilization(second, 0)
+
+
+def samples(handle, last_seen=0):
+    try:
+        return nvml.nvmlDeviceGetProcessUtilization(handle, last_seen)
+    except nvml.NVMLError_NotFound:
+        return []
+
+
+def outside_cuda(verb, ms):
+    assert getattr(ctypes.CDLL("libcuda.so.1"), f"gpusliceMock{verb}")(ctypes.c_uint64(ms * 10**6)) == 0
+
+
+@own_process
+def test_a_processs_utilisation_comes_late_in_samples_of_a_fixed_period(state):
+    first, _ = handles()
+    start()
+    ok(spin(FOREVER))
+    while len(seen := samples(first)) < 4:
+        assert all(sample.timeStamp / 1e6 <= time.time() - A100.costs.sample_delay / 1e9 for sample in seen)
+    assert {b.timeStamp - a.timeStamp for a, b in itertools.pairwise(seen)} == {166_667}
+    assert {(sample.pid, sample.smUtil) for sample in seen[1:]} == {(os.getpid(), 100)}
+    assert samples(first, seen[1].timeStamp)[0].timeStamp == seen[2].timeStamp
+
+
+@own_process
+def test_use_that_rounds_to_no_percent_gives_no_sample(state):
+    first, _ = handles()
+    forked(lambda: (outside_cuda("Decode", FOREVER), signal.pause()))
+    start()
+    ok(spin(0.5))
+    ok(cu.cuCtxSynchronize())
+    ended = time.time()
+    until(lambda: samples(first, round((ended + 0.2) * 1e6)))
+    assert os.getpid() not in {sample.pid for sample in samples(first)}
+
+
+@own_process
+def test_listing_processes_is_slow(state):
+    mock.create(state, "A100", costs=Costs(process_query=100_000_000))
+    (handle,) = handles()
+    before = time.monotonic()
+    assert running(handle) == {}
+    assert time.monotonic() - before >= 0.1
+
+
+@own_process
+def test_drawing_takes_gpu_time_and_is_listed_as_graphics(state):
+    first, _ = handles()
+    outside_cuda("Draw", 50)
+    until(lambda: busy_ms(state) == near(50))
+    until(lambda: sum(sample.smUtil for sample in samples(first)) >= 29)
+    assert [process.pid for process in nvml.nvmlDeviceGetGraphicsRunningProcesses(first)] == [os.getpid()]
+    assert running(first) == {}
+    start()
+    (drawing,) = nvml.nvmlDeviceGetGraphicsRunningProcesses(first)
+    assert running(first) == {os.getpid(): drawing.usedGpuMemory}
+
+
+@pytest.mark.parametrize(("verb", "expected"), [("Encode", (0, 100, 0)), ("Decode", (0, 0, 100))])
+@own_process
+def test_video_shows_only_in_its_own_figures_and_ends_with_its_process(state, verb, expected):
+    first, _ = handles()
+    pid = forked(lambda: (outside_cuda(verb, FOREVER), signal.pause()))
+    until(lambda: (pid, *expected) in {(s.pid, s.smUtil, s.encUtil, s.decUtil) for s in samples(first)})
+    engine = getattr(nvml, f"nvmlDeviceGet{verb}rUtilization")
+    assert (engine(first)[0] > 0, busy_ms(state)) == (True, 0)
+    os.kill(pid, signal.SIGKILL)
+    until(lambda: engine(first)[0] == 0)
 
 
 @own_process

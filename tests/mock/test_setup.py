@@ -4,7 +4,7 @@ import pytest
 
 from gpuslice.api.errors import BadInput, GpusliceError
 from gpuslice.gpu import mock, mock_record
-from gpuslice.gpu.mock_spec import parse
+from gpuslice.gpu.mock_spec import Costs, parse
 
 
 def test_a_spec_lists_cards_in_order_with_uuids_that_follow_the_seed():
@@ -42,6 +42,17 @@ def test_creating_again_keeps_unchanged_gpus_and_other_files(state):
     mock.create(state, "T4")
     assert (state / "gpu-0").stat().st_ino == kept
     assert sorted(path.name for path in state.glob("*gpu-*")) == ["gpu-0", "gpu-notes"]
+
+
+def test_files_in_an_earlier_format_are_made_anew_or_removed(state):
+    for name in ("gpu-0", "gpu-1"):
+        with (state / name).open("r+b") as file:
+            file.write(b"gpuslice-mock-1\0")
+    with pytest.raises(GpusliceError, match="not a mock GPU"):
+        mock_record.read(state)
+    mock.create(state, "A100", costs=Costs(switch=0))
+    assert mock_record.read(state).clients == ()
+    assert [path.name for path in state.glob("gpu-*")] == ["gpu-0"]
 
 
 def test_sysfs_leads_through_the_pcie_root(state):

@@ -4,6 +4,7 @@ import ctypes
 import itertools
 import mmap
 import os
+import resource
 import signal
 import threading
 import time
@@ -12,50 +13,28 @@ import pytest
 from cuda.bindings import driver as cu
 
 from gpuslice.gpu import mock, mock_record
+from gpuslice.gpu.mock_spec import Costs
 from tests.mock.bindings import (
+    FOREVER,
+    NOT_READY,
     Barrier,
+    busy_ms,
     code,
     elapsed,
     forked,
     kernel,
     mark,
     meet,
+    near,
     new_stream,
     ok,
     own_process,
     spin,
     spin_arguments,
     start,
+    start_hog,
+    until,
 )
-
-FOREVER = 3_600_000
-NOT_READY = 600
-
-
-def near(ms):
-    return pytest.approx(ms, abs=0.01)
-
-
-def busy_ms(state, gpu=0):
-    turns = mock_record.read(state, gpu).turns
-    return 1000 * sum(turn.end - turn.start for turn in turns if not turn.waiting)
-
-
-def until(condition):
-    while not condition():
-        time.sleep(0.002)
-
-
-def hog():
-    start()
-    ok(spin(FOREVER))
-    ok(cu.cuCtxSynchronize())
-
-
-def start_hog(state, tag="other"):
-    pid = forked(hog, tag=tag)
-    until(lambda: any(turn.client.tag == tag for turn in mock_record.read(state).turns))
-    return pid
 
 
 @own_process
@@ -103,7 +82,7 @@ def test_a_full_queue_blocks_the_launch(state):
 @pytest.mark.parametrize("switch_cost", [0, 0.0005])
 @own_process
 def test_contexts_alternate_every_2_ms_in_mid_kernel_and_pay_for_each_switch(state, switch_cost):
-    mock.create(state, "A100", switch_cost=switch_cost)
+    mock.create(state, "A100", costs=Costs(switch=round(switch_cost * 1e9)))
     for tag in "abc":
         start_hog(state, tag)
     since = time.monotonic()
@@ -178,7 +157,7 @@ def test_clients_killed_in_mid_call_leave_a_working_gpu(state):
 @own_process
 def test_a_lock_whose_holder_is_dead_is_taken_over(state):
     with (state / "gpu-0").open("r+b") as file:
-        file.seek(224)  # the lock word follows the facts
+        file.seek(352)  # the lock word follows the facts
         file.write((12345).to_bytes(4, "little"))
     start()
     ok(spin(1))
@@ -323,7 +302,7 @@ def test_bad_launches_are_refused(state):
     assert code(cu.cuLaunchKernel(function, 0, 1, 1, 1, 1, 1, 0, 0, spin_arguments(1), 0)) == 1
     assert code(cu.cuLaunchKernel(function, 1, 1, 1, 1, 1, 1, 0, 0, 0, 0)) == 1
     assert int(ok(cu.cuCtxPopCurrent())) == int(context)
-    assert code(spin(1)) == 201
+    assert code(cu.cuLaunchKernel(function, 1, 1, 1, 1, 1, 1, 0, 0, spin_arguments(1), 0)) == 201
     assert busy_ms(state) == 0
 
 
@@ -338,3 +317,81 @@ def test_shares_are_cut_to_the_interval_and_never_guessed(state):
     assert dict(shares) == {"a": near(50), "b": near(50)}
     with pytest.raises(ValueError, match="covers"):
         record.shares(since, record.until + 1)
+
+
+@pytest.mark.parametrize("cost", ["launch", "event_record", "query"])
+@own_process
+def test_a_call_keeps_its_thread_busy_for_its_cost(state, cost):
+    mock.create(state, "A100", costs=Costs(**{cost: 50_000_000}))
+    start()
+    event = mark()
+    kernel("spin")
+    call = {"launch": lambda: spin(1), "event_record": mark, "query": lambda: cu.cuEventQuery(event)}[cost]
+    before, switches = time.monotonic(), resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw
+    call()
+    assert time.monotonic() - before >= 0.05
+    assert resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw == switches
+
+
+@own_process
+def test_an_event_takes_gpu_time_that_is_nobodys(state):
+    start()
+    barrier = Barrier(0)
+    for _ in range(200):
+        ok(spin(0.005))
+        last = mark()
+    barrier.open()
+    assert elapsed(barrier.opened, last) == near(1.2)
+    assert busy_ms(state) == near(1)
+
+
+@pytest.mark.parametrize(("events", "expected"), [(False, 0.8), (True, 1.1)])
+@own_process
+def test_programmatic_launches_overlap_unless_an_event_lies_between(state, events, expected):
+    start()
+    attribute, config = cu.CUlaunchAttribute(), cu.CUlaunchConfig()
+    attribute.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    attribute.value.programmaticStreamSerializationAllowed = 1
+    config.gridDimX = config.gridDimY = config.gridDimZ = 1
+    config.blockDimX = config.blockDimY = config.blockDimZ = 1
+    config.attrs, config.numAttrs = [attribute], 1
+    barrier = Barrier(0)
+    for _ in range(100):
+        ok(cu.cuLaunchKernelEx(config, kernel("spin"), spin_arguments(0.01), 0))
+        if events:
+            mark()
+    last = mark()
+    barrier.open()
+    assert elapsed(barrier.opened, last) == near(expected)
+
+
+@own_process
+def test_with_cuda_launch_blocking_a_launch_returns_when_its_work_has_ended(state):
+    os.environ["CUDA_LAUNCH_BLOCKING"] = "1"
+    start()
+    stream = new_stream()
+    ok(spin(200, stream))
+    assert busy_ms(state) == near(200)
+    ok(cu.cuStreamBeginCapture(stream, cu.CUstreamCaptureMode(0)))
+    ok(spin(200, stream))
+    ok(cu.cuGraphLaunch(ok(cu.cuGraphInstantiate(ok(cu.cuStreamEndCapture(stream)), 0)), stream))
+    assert busy_ms(state) == near(400)
+
+
+@own_process
+def test_a_stream_callback_is_given_its_stream_and_cannot_be_captured(state):
+    start()
+    stream, seen = new_stream(), []
+    add_callback = ctypes.CDLL("libcuda.so.1").cuStreamAddCallback
+
+    @ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int, ctypes.c_void_p)
+    def callback(*arguments):
+        seen.extend([*arguments, busy_ms(state)])
+
+    arguments = ctypes.c_void_p(int(stream)), callback, ctypes.c_void_p(7), 0
+    ok(spin(20, stream))
+    assert add_callback(*arguments) == 0
+    ok(cu.cuStreamSynchronize(stream))
+    assert seen == [int(stream), 0, 7, near(20)]
+    ok(cu.cuStreamBeginCapture(stream, cu.CUstreamCaptureMode(0)))
+    assert add_callback(*arguments) == 900

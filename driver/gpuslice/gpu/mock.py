@@ -14,34 +14,33 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
+from msgspec.structs import astuple
+
 from gpuslice.api.errors import GpusliceError
-from gpuslice.gpu.mock_spec import CUDA_VERSION, DRIVER_VERSION, MigInstance, MockGpu, parse
+from gpuslice.gpu.mock_spec import CUDA_VERSION, DRIVER_VERSION, Costs, MigInstance, MockGpu, parse
 
 LIBRARY_DIR = Path(__file__).parent.parent / "lib" / "mock"
 LIBRARIES = ("libcuda.so.1", "libnvidia-ml.so.1")
 DEFAULT_STATE = Path("/run/gpuslice-mock")
 STATE_VARIABLE = "GPUSLICE_MOCK_STATE"
 TAG_VARIABLE = "GPUSLICE_MOCK_TAG"  # a process's name in the record; by default, its host name
-SWITCH_COST = 25e-6
 
 # `struct facts` in native/mock/device.h. The rest of the file starts as zeros, and is the libraries' own.
-_FACTS = struct.Struct("=16s16s16s64s16s4Q16i")
-_FORMAT = b"gpuslice-mock-1"
+_FACTS = struct.Struct("=16s16s16s64s16s3Q16Q17i4x")
+_FORMAT = b"gpuslice-mock-2"
 FILE_SIZE = 40 << 20
 _NVML_ARCHITECTURES = {"Turing": 6, "Ampere": 7, "Ada": 8, "Hopper": 9}
 
 
-def create(
-    state: Path, spec: str, *, seed: str = "", switch_cost: float = SWITCH_COST
-) -> tuple[MockGpu, ...]:
-    """Makes `state` hold the GPUs of `spec`, each paying `switch_cost` seconds to change context.
+def create(state: Path, spec: str, *, seed: str = "", costs: Costs | None = None) -> tuple[MockGpu, ...]:
+    """Makes `state` hold the GPUs of `spec`, with `costs` in place of their models' own if given.
 
     Idempotent, and safe to call from several processes at once: a GPU that is already there keeps its
     clients and its record. All callers for one node must pass the same `seed`.
     """
     gpus = parse(spec, seed)
     wanted = {
-        _file_name(gpu, instance): _facts(gpu, instance, switch_cost)
+        _file_name(gpu, instance): _facts(gpu, instance, costs or gpu.profile.costs)
         for gpu in gpus
         for instance in (None, *gpu.instances)
     }
@@ -106,7 +105,7 @@ def _file_name(gpu: MockGpu, instance: MigInstance | None) -> str:
     return f"gpu-{gpu.index}" if instance is None else f"gpu-{gpu.index}-mig-{instance.index}"
 
 
-def _facts(gpu: MockGpu, instance: MigInstance | None, switch_cost: float) -> bytes:
+def _facts(gpu: MockGpu, instance: MigInstance | None, costs: Costs) -> bytes:
     profile = gpu.profile
     # The record is in monotonic time, so a file from before a reboot must not match.
     boot = uuid.UUID(Path("/proc/sys/kernel/random/boot_id").read_text().strip())
@@ -119,12 +118,13 @@ def _facts(gpu: MockGpu, instance: MigInstance | None, switch_cost: float) -> by
         instance.memory if instance else profile.memory,
         0 if instance else profile.reserved,
         profile.context_cost * (instance.slices if instance else 7) // 7 >> 21 << 21,
-        round(switch_cost * 1e9),
+        *astuple(costs),
         CUDA_VERSION,
         gpu.index,
         *profile.compute_capability,
         _NVML_ARCHITECTURES[profile.architecture],
         profile.multiprocessors // 7 * instance.slices if instance else profile.multiprocessors,
+        profile.threads_per_multiprocessor,
         gpu.bus,
         gpu.root_bus,
         gpu.numa_node,

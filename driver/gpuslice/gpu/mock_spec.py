@@ -25,6 +25,31 @@ _MIG_MEMORY_SLICE = 9984 * MIB
 _GROUP = re.compile(r"(?:([0-9]{1,4})x)?([A-Za-z0-9]+)(?::(.+))?")
 
 
+class Costs(Struct, frozen=True):
+    """What the driver and the card take for each thing. These are estimates, for calibration to replace.
+
+    Times are in nanoseconds, rates in bytes a second and sizes in bytes. The order is that of `struct costs`
+    in native/mock/device.h.
+    """
+
+    launch: int = 2_500  # of the calling thread's time, as are the next two
+    event_record: int = 1_500
+    query: int = 700
+    event_on_gpu: int = 1_000
+    launch_overlap: int = 2_000  # what programmatic stream serialization saves
+    turn: int = 2_000_000
+    switch: int = 25_000
+    copy_latency: int = 2_000
+    device_copy_rate: int = 500 * 10**9
+    host_copy_rate: int = 25 * 10**9
+    peer_copy_rate: int = 25 * 10**9
+    process_query: int = 2_000_000  # each call for one of NVML's lists of processes
+    sample_period: int = 166_667_000  # of NVML's utilisation by process
+    sample_delay: int = 50_000_000
+    kernel_code: int = 48 << 10
+    graph_node: int = 4 << 10
+
+
 class Profile(Struct, frozen=True):
     """A model of card. `memory` includes `reserved`, which the driver keeps for itself."""
 
@@ -38,6 +63,8 @@ class Profile(Struct, frozen=True):
     nvlinks: int = 0
     nvswitch: bool = False
     mig: bool = False
+    threads_per_multiprocessor: int = 2048
+    costs: Costs = Costs()
 
     @property
     def usable(self) -> int:
@@ -45,8 +72,20 @@ class Profile(Struct, frozen=True):
 
 
 PROFILES = {
-    "T4": Profile("Tesla T4", "Turing", (7, 5), 40, 15360 * MIB, 448 * MIB, 102 * MIB),
-    "L4": Profile("NVIDIA L4", "Ada", (8, 9), 58, 23034 * MIB, 474 * MIB, 186 * MIB),
+    "T4": Profile(
+        "Tesla T4",
+        "Turing",
+        (7, 5),
+        40,
+        15360 * MIB,
+        448 * MIB,
+        102 * MIB,
+        threads_per_multiprocessor=1024,
+        costs=Costs(host_copy_rate=12 * 10**9, peer_copy_rate=12 * 10**9),
+    ),
+    "L4": Profile(
+        "NVIDIA L4", "Ada", (8, 9), 58, 23034 * MIB, 474 * MIB, 186 * MIB, threads_per_multiprocessor=1536
+    ),
     "A100": Profile(
         "NVIDIA A100 80GB PCIe", "Ampere", (8, 0), 108, 81920 * MIB, 768 * MIB, 414 * MIB, 12, mig=True
     ),

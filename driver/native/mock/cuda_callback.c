@@ -1,5 +1,5 @@
 /* The driver's own threads, one for each lane that needs it. They do what only this process can: call its host
- * functions, wait on another context's event, and meet peers at a counter in its memory.
+ * functions, wait on another context's event, wait for or write a value, and meet peers at a counter in its memory.
  */
 #include "driver.h"
 
@@ -36,6 +36,7 @@ static void do_job(struct callbacks *callbacks, const struct job *job) {
     if (callbacks->stopped) return;
     pthread_mutex_unlock(&driver_mutex);
     if (job->command.kind == CALL) job->command.call.function(job->command.call.argument);
+    if (job->command.kind == VALUE) value_apply(&job->command);
     if (job->command.kind == KERNEL) meet(job->command.meeting.counter, job->command.meeting.target);
     pthread_mutex_lock(&driver_mutex);
     if (callbacks->stopped) return;

@@ -22,6 +22,12 @@ CUresult context_resolve(struct context *handle, struct context **context) {
     return (*context)->active ? SUCCESS : CONTEXT_IS_DESTROYED;
 }
 
+struct context *context_on(int ordinal) {
+    struct context *current, *primary = ordinal < 0 ? NULL : primaries[ordinal];
+    if (!context_current(&current) && (ordinal < 0 || current->ordinal == ordinal)) return current;
+    return primary && primary->active ? primary : NULL;
+}
+
 void context_drain(struct context *context) {
     struct point tails[LANES];
     for (int lane = 0; lane < LANES; lane++) tails[lane] = lane_tail(context, lane);

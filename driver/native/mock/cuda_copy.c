@@ -1,80 +1,57 @@
-/* Copies and fills. Within a GPU they are kernels and take its time; to and from the host they go by copy engines,
- * which take none.
+/* Copies and fills. Within a GPU they are kernels and take its time. To and from the host or a peer they take the
+ * time of a copy engine, which holds up their stream and leaves the GPU's processors to others.
  */
 #include "driver.h"
 
-#include <string.h>
-#include <sys/mman.h>
-#include <unistd.h>
+/* An asynchronous copy of pageable memory to a device returns at once only if it is this small. */
+enum { LARGEST_STAGED = 64 << 10 };
 
-enum { BYTES_PER_NANOSECOND = 500, OVERHEAD = 2000 /* nanoseconds */ };
-enum { IN_HOST = 1, IN_DEVICE = 2 };
-enum { MEMORY_TYPE = 2, IS_MANAGED = 8 }; /* CUpointer_attribute */
-
-void move_data(const struct command *command) {
-    if (command->kind == COPY) {
-        memmove(command->copy.to, command->copy.from, command->copy.bytes);
-        return;
-    }
-    unsigned char *to = command->fill.to;
-    size_t done = 0, bytes = command->fill.bytes, page = sysconf(_SC_PAGESIZE);
-    /* Clearing gigabytes of device memory must not take as much of the host's. */
-    const struct allocation *allocation = allocation_at((uintptr_t)to);
-    if (!command->fill.pattern && allocation && allocation->source != REGISTERED &&
-        !madvise(to, bytes / page * page, MADV_DONTNEED))
-        done = bytes / page * page;
-    for (; done < bytes; done++) to[done] = command->fill.pattern >> done % 4 * 8;
+static uint64_t duration(const struct stream *stream, enum copy_engine engine, size_t bytes) {
+    const struct costs *costs = &stream->context->device->gpu->facts.costs;
+    uint64_t rate = !engine ? costs->device_copy_rate : engine == TO_PEER ? costs->peer_copy_rate : costs->host_copy_rate;
+    return costs->copy_latency + (uint64_t)(1e9 * bytes / rate);
 }
 
-static bool is_allocated(const void *address, size_t bytes) {
-    const struct allocation *allocation = allocation_at((uintptr_t)address);
-    return allocation && bytes <= allocation->size - ((const char *)address - allocation->address);
+static enum copy_engine engine_between(struct place to, struct place from) {
+    if (to.type != IN_DEVICE) return TO_HOST;
+    if (from.type != IN_DEVICE) return TO_DEVICE;
+    return to.ordinal == from.ordinal ? NO_ENGINE : TO_PEER;
 }
 
-/* By CUmemorytype; 0 for memory that the driver does not know. */
-static unsigned memory_type(const void *address) {
-    const struct allocation *allocation = allocation_at((uintptr_t)address);
-    return !allocation ? 0 : allocation->source == HOST || allocation->source == REGISTERED ? IN_HOST : IN_DEVICE;
+static bool blocks_caller(struct place to, struct place from, size_t bytes, bool synchronous) {
+    if (to.type == IN_DEVICE && from.type == IN_DEVICE) return false;
+    if (synchronous || to.type == PAGEABLE || (to.type != IN_DEVICE && from.type != IN_DEVICE)) return true;
+    return from.type == PAGEABLE && bytes > LARGEST_STAGED;
 }
 
-API(cuPointerGetAttributes, , 7000, unsigned count, int *attributes, void **values, void *address) {
-    ENTER;
-    REQUIRE(attributes && values, INVALID_VALUE);
-    const struct allocation *allocation = allocation_at((uintptr_t)address);
-    for (unsigned i = 0; i < count; i++) {
-        REQUIRE(attributes[i] == MEMORY_TYPE || attributes[i] == IS_MANAGED, NOT_SUPPORTED);
-        REQUIRE(values[i], INVALID_VALUE);
-        *(unsigned *)values[i] =
-            attributes[i] == MEMORY_TYPE ? memory_type(address) : allocation && allocation->source == MANAGED;
-    }
-    return SUCCESS;
-}
-
-API(cuPointerGetAttribute, , 4000, void *value, int attribute, void *address) {
-    unsigned type;
-    TRY(cuPointerGetAttributes(1, &(int){MEMORY_TYPE}, (void *[]){&type}, address));
-    REQUIRE(type, INVALID_VALUE);
-    return cuPointerGetAttributes(1, &attribute, &value, address);
-}
-
-static CUresult copy(bool per_thread, struct stream *handle, bool waits, void *to, bool to_device, const void *from,
-                     bool from_device, size_t bytes) {
-    ENTER_STREAM(stream, handle);
+static CUresult copy(bool per_thread, struct stream *handle, bool synchronous, void *to, bool to_device,
+                     const void *from, bool from_device, size_t bytes) {
+    LOCK_STREAM(stream, handle);
+    SPEND(stream->context, launch);
     if (!bytes) return SUCCESS;
     REQUIRE(to && from && (!to_device || is_allocated(to, bytes)) && (!from_device || is_allocated(from, bytes)),
             INVALID_VALUE);
-    bool stays = memory_type(to) == IN_DEVICE && memory_type(from) == IN_DEVICE;
-    if (waits && !stays) TRY(stream_synchronize(stream));
-    uint64_t nanoseconds = stays ? OVERHEAD + bytes / BYTES_PER_NANOSECOND : 0;
-    return stream_submit(stream, (struct command){COPY, nanoseconds, .copy = {to, from, bytes}});
+    struct place target = place_of(to), source = place_of(from);
+    enum copy_engine engine = engine_between(target, source);
+    struct command command = {COPY, duration(stream, engine, bytes), .copy = {to, from, bytes, engine}};
+    if (!blocks_caller(target, source, bytes, synchronous) || (stream->capture && !synchronous))
+        return stream_submit(stream, command);
+
+    /* The data moves last, so that it includes what the stream's host functions and writes have left there. */
+    if (synchronous) TRY(stream_check_wait(stream));
+    TRY(stream_submit(stream, (struct command){COPY, command.nanoseconds, .copy.engine = engine}));
+    if (target.type == PAGEABLE || source.type == PAGEABLE) locked_await(stream->context, stream->tail);
+    else point_await(stream->tail);
+    move_data(&command);
+    return SUCCESS;
 }
 
 static CUresult fill(bool per_thread, struct stream *handle, void *to, uint32_t pattern, size_t bytes) {
-    ENTER_STREAM(stream, handle);
+    LOCK_STREAM(stream, handle);
+    SPEND(stream->context, launch);
     if (!bytes) return SUCCESS;
     REQUIRE(is_allocated(to, bytes), INVALID_VALUE);
-    uint64_t nanoseconds = OVERHEAD + bytes / BYTES_PER_NANOSECOND;
-    return stream_submit(stream, (struct command){FILL, nanoseconds, .fill = {to, pattern, bytes}});
+    return stream_submit(stream, (struct command){FILL, duration(stream, NO_ENGINE, bytes), .fill = {to, pattern, bytes}});
 }
 
 #define COPIES(direction, abi, version, to_device, from_device) \
@@ -90,6 +67,19 @@ COPIES(, , 4000, false, false)
 COPIES(HtoD, _v2, 3020, true, false)
 COPIES(DtoH, _v2, 3020, false, true)
 COPIES(DtoD, _v2, 3020, true, true)
+
+#define PEERS void *to, struct context *to_context, const void *from, struct context *from_context, size_t bytes
+
+TWINS(cuMemcpyPeer, , _ptds, 4000, (PEERS), (to, to_context, from, from_context, bytes)) {
+    REQUIRE(object_is(to_context, CONTEXT) && object_is(from_context, CONTEXT), INVALID_CONTEXT);
+    return copy(per_thread, NULL, true, to, true, from, true, bytes);
+}
+
+TWINS(cuMemcpyPeerAsync, , _ptsz, 4000, (PEERS, struct stream *handle),
+      (to, to_context, from, from_context, bytes, handle)) {
+    REQUIRE(object_is(to_context, CONTEXT) && object_is(from_context, CONTEXT), INVALID_CONTEXT);
+    return copy(per_thread, handle, false, to, true, from, true, bytes);
+}
 
 #define FILLS(bits, repeat) \
     TWINS(cuMemsetD##bits, _v2, _ptds, 3020, (void *to, uint##bits##_t value, size_t count), (to, value, count)) { \

@@ -7,6 +7,8 @@
 
 pthread_mutex_t driver_mutex = PTHREAD_MUTEX_INITIALIZER;
 __thread bool in_callback;
+__thread uint64_t busy_until;
+bool launches_block;
 struct object *newest[KINDS];
 
 static struct device *devices[MOST_DEVICES];
@@ -23,7 +25,10 @@ CUresult driver_enter(void) {
 }
 
 void driver_leave(CUresult *refusal) {
-    if (!*refusal) pthread_mutex_unlock(&driver_mutex);
+    if (*refusal) return;
+    pthread_mutex_unlock(&driver_mutex);
+    while (busy_until && now_ns() < busy_until) continue;
+    busy_until = 0;
 }
 
 uint64_t new_id(void) {
@@ -103,6 +108,7 @@ API(cuInit, , 2000, unsigned flags) {
     pthread_mutex_lock(&driver_mutex);
     if (!started) {
         find_devices();
+        launches_block = !strcmp(getenv("CUDA_LAUNCH_BLOCKING") ?: "", "1");
         started = device_count;
         if (started) pthread_atfork(NULL, NULL, note_fork);
     }

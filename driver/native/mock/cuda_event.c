@@ -15,8 +15,10 @@ void event_keep_timestamp(struct event *event, struct point overwritten) {
         event->ended = timestamp(event);
 }
 
+/* After a copy, a host function or a wait, an event completes when that does, and needs no turn on the GPU. */
 static void mark(struct event *event, struct stream *stream) {
-    queue_add(stream, (struct op){.kind = OP_MARK}, event);
+    uint64_t cost = stream->context->device->gpu->facts.costs.event_on_gpu;
+    queue_add(stream, stream->off_gpu ? (struct op){.kind = OP_PASS} : (struct op){cost, .kind = OP_EVENT}, event);
     event->point = stream->tail;
     event->ended = event->capture_id = 0;
 }
@@ -48,7 +50,8 @@ API(cuEventDestroy, , 2000, struct event *event) { return cuEventDestroy_v2(even
 
 TWINS(cuEventRecordWithFlags, , _ptsz, 11010, (struct event *event, struct stream *handle, unsigned flags),
       (event, handle, flags)) {
-    ENTER_STREAM(stream, handle);
+    LOCK_STREAM(stream, handle);
+    SPEND(stream->context, event_record);
     REQUIRE(object_is(event, EVENT) && event->context == stream->context, INVALID_HANDLE);
     if (!stream->capture || flags & EXTERNAL) return stream_submit(stream, (struct command){RECORD, .event = event});
     TRY(capture_check_stream(stream));
@@ -66,6 +69,8 @@ TWINS(cuEventRecord, , _ptsz, 2000, (struct event *event, struct stream *handle)
 API(cuCtxRecordEvent, , 12050, struct context *context, struct event *event) {
     ENTER;
     TRY(context_resolve(context, &context));
+    if (lock_wait(context)) TRY(context_resolve(context, &context));
+    SPEND(context, event_record);
     REQUIRE(object_is(event, EVENT) && event->context == context, INVALID_HANDLE);
     TRY(capture_check_context(context));
     TRY(queue_open(context->legacy));
@@ -77,7 +82,7 @@ API(cuCtxRecordEvent, , 12050, struct context *context, struct event *event) {
 
 TWINS(cuStreamWaitEvent, , _ptsz, 3020, (struct stream *handle, struct event *event, unsigned flags),
       (handle, event, flags)) {
-    ENTER_STREAM(stream, handle);
+    LOCK_STREAM(stream, handle);
     REQUIRE(object_is(event, EVENT), INVALID_HANDLE);
     if (flags & EXTERNAL || (!stream->capture && !event->capture_id))
         return stream_submit(stream, (struct command){AWAIT, .event = event});
@@ -86,7 +91,9 @@ TWINS(cuStreamWaitEvent, , _ptsz, 3020, (struct stream *handle, struct event *ev
 
 API(cuEventQuery, , 2000, struct event *event) {
     ENTER;
+    if (object_is(event, EVENT)) lock_wait(event->context);
     TRY(capture_check_event(event));
+    SPEND(event->context, query);
     TRY(capture_check_unsafe_call());
     return point_reached(event->point) ? SUCCESS : NOT_READY;
 }
@@ -103,7 +110,9 @@ API(cuEventSynchronize, , 2000, struct event *event) {
 API(cuEventElapsedTime, _v2, 12080, float *milliseconds, struct event *start, struct event *end) {
     ENTER;
     REQUIRE(milliseconds, INVALID_VALUE);
+    if (object_is(start, EVENT)) lock_wait(start->context);
     TRY(capture_check_event(start));
+    SPEND(start->context, query);
     TRY(capture_check_event(end));
     REQUIRE(start->context == end->context && !((start->flags | end->flags) & NO_TIMING), INVALID_HANDLE);
     REQUIRE(start->point.count && end->point.count, INVALID_HANDLE);

@@ -271,7 +271,7 @@ API(cuGraphExecDestroy, , 10000, struct executable *executable) {
 }
 
 TWINS(cuGraphUpload, , _ptsz, 11010, (struct executable *executable, struct stream *handle), (executable, handle)) {
-    ENTER_STREAM(stream, handle);
+    LOCK_STREAM(stream, handle);
     REQUIRE(object_is(executable, EXECUTABLE), INVALID_VALUE);
     return upload(executable);
 }
@@ -281,7 +281,8 @@ static bool only_spins(const struct node *node) {
 }
 
 TWINS(cuGraphLaunch, , _ptsz, 10000, (struct executable *executable, struct stream *handle), (executable, handle)) {
-    ENTER_STREAM(stream, handle);
+    LOCK_STREAM(stream, handle);
+    SPEND(stream->context, launch);
     REQUIRE(object_is(executable, EXECUTABLE), INVALID_VALUE);
     TRY(capture_check_stream(stream));
     REQUIRE(!stream->capture, capture_invalidate(stream->capture, STREAM_CAPTURE_UNSUPPORTED));
@@ -297,5 +298,6 @@ TWINS(cuGraphLaunch, , _ptsz, 10000, (struct executable *executable, struct stre
             command.nanoseconds += node->next->command.nanoseconds;
         TRY(queue_run(stream, &command));
     }
+    stream_end_launch(stream);
     return SUCCESS;
 }

@@ -13,6 +13,7 @@
 
 enum { SHORTEST_KERNEL = 1000, OTHER_KERNEL = 5000 /* nanoseconds */, MOST_THREADS = 1024 };
 enum { EXTRA_END, EXTRA_BUFFER, EXTRA_SIZE };
+enum { PROGRAMMATIC_STREAM_SERIALIZATION = 6 };
 
 struct arguments {
     uint64_t nanoseconds;
@@ -31,9 +32,15 @@ struct function {
     struct arguments preset; /* by cuParamSetv, for the oldest launch calls */
 };
 
+struct launch_attribute {
+    int id, padding, value, rest[15];
+};
+
 struct launch_config {
     unsigned grid[3], block[3], shared_bytes;
     struct stream *stream;
+    const struct launch_attribute *attributes;
+    unsigned attribute_count;
 };
 
 struct device_launch {
@@ -50,7 +57,8 @@ static CUresult load(struct module **module, const void *image) {
 }
 
 API(cuModuleLoadData, , 2000, struct module **module, const void *image) {
-    ENTER_CONTEXT(context);
+    LOCK_CONTEXT(context);
+    locked_drain(context);
     return load(module, image);
 }
 
@@ -137,11 +145,15 @@ CUresult kernel_command(const struct kernel_parameters *parameters, struct comma
     return SUCCESS;
 }
 
-static CUresult launch(bool per_thread, struct stream *handle, struct kernel_parameters parameters) {
-    ENTER_STREAM(stream, handle);
+static CUresult launch(bool per_thread, struct stream *handle, struct kernel_parameters parameters, bool overlaps) {
+    LOCK_STREAM(stream, handle);
+    SPEND(stream->context, launch);
     struct command command;
     TRY(kernel_command(&parameters, &command));
-    return stream_submit(stream, command);
+    command.overlaps = overlaps;
+    TRY(stream_submit(stream, command));
+    stream_end_launch(stream);
+    return SUCCESS;
 }
 
 #define SHAPE unsigned gx, unsigned gy, unsigned gz, unsigned bx, unsigned by, unsigned bz, unsigned shared_bytes
@@ -150,7 +162,7 @@ TWINS(cuLaunchKernel, , _ptsz, 4000,
       (struct function *function, SHAPE, struct stream *handle, void **arguments, void **extra),
       (function, gx, gy, gz, bx, by, bz, shared_bytes, handle, arguments, extra)) {
     struct kernel_parameters parameters = {function, {gx, gy, gz}, {bx, by, bz}, shared_bytes, arguments, extra};
-    return launch(per_thread, handle, parameters);
+    return launch(per_thread, handle, parameters, false);
 }
 
 TWINS(cuLaunchCooperativeKernel, , _ptsz, 9000,
@@ -163,9 +175,14 @@ TWINS(cuLaunchKernelEx, , _ptsz, 11060,
       (const struct launch_config *config, struct function *function, void **arguments, void **extra),
       (config, function, arguments, extra)) {
     REQUIRE(config, INVALID_VALUE);
-    return cuLaunchKernel_body(per_thread, function, config->grid[0], config->grid[1], config->grid[2],
-                               config->block[0], config->block[1], config->block[2], config->shared_bytes,
-                               config->stream, arguments, extra);
+    REQUIRE(config->attributes || !config->attribute_count, INVALID_VALUE);
+    bool overlaps = false;
+    for (unsigned i = 0; i < config->attribute_count; i++)
+        overlaps |= config->attributes[i].id == PROGRAMMATIC_STREAM_SERIALIZATION && config->attributes[i].value;
+    struct kernel_parameters parameters = {function, .arguments = arguments, .extra = extra};
+    memcpy(parameters.grid, config->grid, sizeof config->grid);
+    memcpy(parameters.block, config->block, sizeof config->block);
+    return launch(per_thread, config->stream, parameters, overlaps);
 }
 
 API(cuLaunchCooperativeKernelMultiDevice, , 9000, struct device_launch *launches, unsigned count, unsigned flags) {

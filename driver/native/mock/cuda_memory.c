@@ -72,7 +72,7 @@ void memory_forget_context(struct context *context) {
 
 /* Managed memory reaches the GPU when a kernel touches it, and the mock's kernels touch nothing. */
 static CUresult allocate(void **address, enum source source, uint64_t size, int map_flags) {
-    ENTER_CONTEXT(context);
+    LOCK_CONTEXT(context);
     REQUIRE(address && size, INVALID_VALUE);
     TRY(capture_check_unsafe_call());
     if (source == PLAIN) TRY(take(context, size));
@@ -114,7 +114,9 @@ API(cuMemFree, _v2, 3020, uintptr_t address) {
     TRY(capture_check_unsafe_call());
     struct allocation *allocation = allocation_at(address);
     if (allocation && allocation->context) {
-        context_drain(allocation->context);
+        struct context *context = allocation->context;
+        lock_wait(context);
+        locked_drain(context);
         allocation = allocation_at(address);
     }
     REQUIRE(allocation && (uintptr_t)allocation->address == address, INVALID_VALUE);
@@ -197,7 +199,8 @@ API(cuMemHostRegister, _v2, 6050, void *address, size_t size, unsigned flags) {
     REQUIRE(address && size, INVALID_VALUE);
     REQUIRE(!allocation_at((uintptr_t)address), HOST_MEMORY_ALREADY_REGISTERED);
     struct allocation *allocation = object_new(ALLOCATION, sizeof *allocation);
-    *allocation = (struct allocation){allocation->object, REGISTERED, address, size, .context = context};
+    *allocation = (struct allocation){allocation->object, REGISTERED, address, size, .context = context,
+                                      .ordinal = context->ordinal};
     return SUCCESS;
 }
 

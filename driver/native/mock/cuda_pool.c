@@ -71,6 +71,12 @@ static struct pool *pool_new(int ordinal) {
 
 static bool is_pool(const struct pool *pool) { return object_is(pool, POOL) && !pool->destroyed; }
 
+/* A call about a pool needs the lock of the caller's context on the pool's GPU. */
+#define LOCK_POOL(pool) \
+    ENTER; \
+    if (is_pool(pool)) lock_wait(context_on(pool->ordinal)); \
+    REQUIRE(is_pool(pool), INVALID_VALUE)
+
 static CUresult pool_of(int ordinal, bool current, struct pool **pool) {
     struct device *device;
     TRY(device_at(ordinal, &device));
@@ -120,8 +126,8 @@ API(cuMemPoolCreate, , 11020, struct pool **pool, const struct pool_properties *
 }
 
 API(cuMemPoolDestroy, , 11020, struct pool *pool) {
-    ENTER;
-    REQUIRE(is_pool(pool) && (pool->ordinal < 0 || pool != default_pools[pool->ordinal]), INVALID_VALUE);
+    LOCK_POOL(pool);
+    REQUIRE(pool->ordinal < 0 || pool != default_pools[pool->ordinal], INVALID_VALUE);
     if (pool->ordinal >= 0 && current_pools[pool->ordinal] == pool) current_pools[pool->ordinal] = NULL;
     pool->destroyed = true;
     collect(pool);
@@ -129,15 +135,14 @@ API(cuMemPoolDestroy, , 11020, struct pool *pool) {
 }
 
 API(cuMemPoolTrimTo, , 11020, struct pool *pool, size_t keep) {
-    ENTER;
-    REQUIRE(is_pool(pool), INVALID_VALUE);
+    LOCK_POOL(pool);
     trim(&pool->reserve, keep);
     return SUCCESS;
 }
 
 API(cuMemPoolSetAttribute, , 11020, struct pool *pool, int attribute, void *value) {
-    ENTER;
-    REQUIRE(is_pool(pool) && value, INVALID_VALUE);
+    LOCK_POOL(pool);
+    REQUIRE(value, INVALID_VALUE);
     switch (attribute) {
     case RELEASE_THRESHOLD: pool->threshold = *(uint64_t *)value; return SUCCESS;
     case RESERVED_MOST: pool->reserve.most_reserved = pool->reserve.reserved; return SUCCESS;
@@ -147,8 +152,8 @@ API(cuMemPoolSetAttribute, , 11020, struct pool *pool, int attribute, void *valu
 }
 
 API(cuMemPoolGetAttribute, , 11020, struct pool *pool, int attribute, void *value) {
-    ENTER;
-    REQUIRE(is_pool(pool) && value, INVALID_VALUE);
+    LOCK_POOL(pool);
+    REQUIRE(value, INVALID_VALUE);
     switch (attribute) {
     case 1 ... RELEASE_THRESHOLD - 1: *(int *)value = 1; break;
     case RELEASE_THRESHOLD: *(uint64_t *)value = pool->threshold; break;
@@ -190,19 +195,19 @@ static CUresult allocate(void **address, uint64_t size, struct pool *pool, struc
 
 TWINS(cuMemAllocFromPoolAsync, , _ptsz, 11020, (void **address, size_t size, struct pool *pool, struct stream *handle),
       (address, size, pool, handle)) {
-    ENTER_STREAM(stream, handle);
+    LOCK_STREAM(stream, handle);
     return allocate(address, size, pool, stream);
 }
 
 TWINS(cuMemAllocAsync, , _ptsz, 11020, (void **address, size_t size, struct stream *handle), (address, size, handle)) {
-    ENTER_STREAM(stream, handle);
+    LOCK_STREAM(stream, handle);
     struct pool *pool;
     TRY(pool_of(stream->context->ordinal, true, &pool));
     return allocate(address, size, pool, stream);
 }
 
 TWINS(cuMemFreeAsync, , _ptsz, 11020, (uintptr_t address, struct stream *handle), (address, handle)) {
-    ENTER_STREAM(stream, handle);
+    LOCK_STREAM(stream, handle);
     TRY(capture_check_stream(stream));
     if (!address) return SUCCESS;
     struct allocation *allocation = allocation_at(address);

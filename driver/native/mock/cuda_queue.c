@@ -43,6 +43,7 @@ void queue_add(struct stream *stream, struct op op, struct event *marked) {
     device_enter(context->device, false);
     stream->tail.count = timeline_push(context->device->gpu, context->queue, tail.lane, op);
     device_leave(context->device);
+    stream->off_gpu = op.kind == OP_COPY || op.kind == OP_HOST || op.kind == OP_WAIT || op.kind == OP_PASS;
     if (stream->blocking) context->blocking_tail[tail.lane] = stream->tail.count;
 }
 
@@ -66,7 +67,7 @@ CUresult queue_open(struct stream *stream) {
         struct point room = lane_tail(context, stream->tail.lane);
         room.count -= MIN(room.count, (uint64_t)DEPTH - 1);
         if (known_reached(room)) break;
-        point_await(room);
+        locked_await(context, room);
         REQUIRE(object_is(stream, STREAM) && stream->context == context, CONTEXT_IS_DESTROYED);
     }
     if (stream == context->legacy) {
@@ -76,6 +77,13 @@ CUresult queue_open(struct stream *stream) {
         queue_follow(stream, context->legacy->tail);
     }
     return SUCCESS;
+}
+
+static void add_time(struct stream *stream, const struct command *command) {
+    struct op op = {command->nanoseconds, .kind = OP_WORK, .overlaps = command->overlaps};
+    if (command->kind == COPY && command->copy.engine)
+        op = (struct op){command->nanoseconds, .kind = OP_COPY, .engine = command->copy.engine};
+    if (op.value) queue_add(stream, op, NULL);
 }
 
 /* Data moves at once, and only the time that it takes is queued: no kernel of the mock's touches memory. */
@@ -90,16 +98,16 @@ CUresult queue_run(struct stream *stream, const struct command *command) {
         callback_add(stream, command, (struct point){0});
         break;
     case CALL:
+    case VALUE:
         queue_add(stream, (struct op){.kind = OP_HOST}, NULL);
         callback_add(stream, command, (struct point){0});
         break;
-    case COPY:
-    case FILL: move_data(command); break;
     case AWAIT: queue_follow(stream, command->event->point); break;
     case ALLOCATE:
     case RELEASE: graph_memory_set_resident(command->allocation, command->kind == ALLOCATE); break;
     default: break;
     }
-    if (command->nanoseconds) queue_add(stream, (struct op){.kind = OP_WORK, .value = command->nanoseconds}, NULL);
+    add_time(stream, command);
+    if (command->kind == COPY || command->kind == FILL) move_data(command);
     return SUCCESS;
 }

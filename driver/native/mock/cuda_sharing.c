@@ -48,6 +48,7 @@ static CUresult import(void **address, const struct exported *exported) {
     struct allocation *allocation = allocation_new(IMPORTED, exported->size, 0);
     REQUIRE(allocation, OUT_OF_MEMORY);
     allocation->context = context;
+    allocation->ordinal = context->ordinal;
     *address = allocation->address;
     return SUCCESS;
 }

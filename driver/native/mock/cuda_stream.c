@@ -1,6 +1,8 @@
 /* Streams. The legacy stream has lane 0; the others share the remaining lanes, as on hardware. */
 #include "driver.h"
 
+#include <stdlib.h>
+
 enum { LEGACY_HANDLE = 1, PER_THREAD_HANDLE = 2, NON_BLOCKING = 1 };
 
 struct stream *stream_new(struct context *context, bool blocking) {
@@ -46,11 +48,19 @@ CUresult stream_submit(struct stream *stream, struct command command) {
     return SUCCESS;
 }
 
-/* The places that must be reached for the stream to count as done: for the legacy stream, every blocking one's. */
-static CUresult ends_of(struct stream *stream, struct point ends[LANES]) {
+void stream_end_launch(struct stream *stream) {
+    if (launches_block && !stream->capture) locked_await(stream->context, stream->tail);
+}
+
+CUresult stream_check_wait(struct stream *stream) {
     TRY(capture_check_stream(stream));
     REQUIRE(!stream->capture, capture_invalidate(stream->capture, STREAM_CAPTURE_UNSUPPORTED));
-    TRY(capture_check_unsafe_call());
+    return capture_check_unsafe_call();
+}
+
+/* The places that must be reached for the stream to count as done: for the legacy stream, every blocking one's. */
+static CUresult ends_of(struct stream *stream, struct point ends[LANES]) {
+    TRY(stream_check_wait(stream));
     struct context *context = stream->context;
     for (int lane = 0; lane < LANES; lane++) {
         uint64_t count = stream == context->legacy ? context->blocking_tail[lane] : 0;
@@ -60,7 +70,8 @@ static CUresult ends_of(struct stream *stream, struct point ends[LANES]) {
     return SUCCESS;
 }
 
-CUresult stream_synchronize(struct stream *stream) {
+TWINS(cuStreamSynchronize, , _ptsz, 2000, (struct stream *handle), (handle)) {
+    ENTER_STREAM(stream, handle);
     struct point ends[LANES];
     TRY(ends_of(stream, ends));
     for (int lane = 0; lane < LANES; lane++) point_await(ends[lane]);
@@ -68,13 +79,9 @@ CUresult stream_synchronize(struct stream *stream) {
     return SUCCESS;
 }
 
-TWINS(cuStreamSynchronize, , _ptsz, 2000, (struct stream *handle), (handle)) {
-    ENTER_STREAM(stream, handle);
-    return stream_synchronize(stream);
-}
-
 TWINS(cuStreamQuery, , _ptsz, 2000, (struct stream *handle), (handle)) {
-    ENTER_STREAM(stream, handle);
+    LOCK_STREAM(stream, handle);
+    SPEND(stream->context, query);
     struct point ends[LANES];
     TRY(ends_of(stream, ends));
     for (int lane = 0; lane < LANES; lane++) REQUIRE(point_reached(ends[lane]), NOT_READY);
@@ -140,7 +147,7 @@ TWINS(cuStreamGetId, , _ptsz, 12000, (struct stream *handle, uint64_t *id), (han
 
 TWINS(cuLaunchHostFunc, , _ptsz, 10000, (struct stream *handle, void (*function)(void *), void *argument),
       (handle, function, argument)) {
-    ENTER_STREAM(stream, handle);
+    LOCK_STREAM(stream, handle);
     REQUIRE(function, INVALID_VALUE);
     return stream_submit(stream, (struct command){CALL, .call = {function, argument}});
 }
@@ -149,4 +156,32 @@ TWINS(cuLaunchHostFunc, _v2, _ptsz, 13010,
       (struct stream *handle, void (*function)(void *), void *argument, unsigned mode),
       (handle, function, argument, mode)) {
     return cuLaunchHostFunc_body(per_thread, handle, function, argument);
+}
+
+typedef void stream_callback(struct stream *handle, CUresult status, void *argument);
+
+struct bound_callback {
+    stream_callback *function;
+    struct stream *handle;
+    void *argument;
+};
+
+static void call_back(void *argument) {
+    struct bound_callback *bound = argument;
+    bound->function(bound->handle, SUCCESS, bound->argument);
+    free(bound);
+}
+
+/* Unlike a host function, a callback cannot be captured. */
+TWINS(cuStreamAddCallback, , _ptsz, 5000,
+      (struct stream *handle, stream_callback *function, void *argument, unsigned flags),
+      (handle, function, argument, flags)) {
+    LOCK_STREAM(stream, handle);
+    REQUIRE(function && !flags, INVALID_VALUE);
+    REQUIRE(!stream->capture, capture_invalidate(stream->capture, STREAM_CAPTURE_UNSUPPORTED));
+    struct bound_callback *bound = malloc(sizeof *bound);
+    *bound = (struct bound_callback){function, handle, argument};
+    CUresult result = stream_submit(stream, (struct command){CALL, .call = {call_back, bound}});
+    if (result) free(bound);
+    return result;
 }

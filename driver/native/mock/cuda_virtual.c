@@ -47,6 +47,11 @@ static struct mapping *mapping_within(uintptr_t address, uint64_t size) {
     return NULL;
 }
 
+bool mapping_ordinal(uintptr_t address, int *ordinal) {
+    struct mapping *mapping = mapping_within(address, 1);
+    return mapping && !location_ordinal(mapping->physical->properties.location, ordinal);
+}
+
 API(cuMemGetAllocationGranularity, , 10020, size_t *granularity, const struct properties *properties, int option) {
     REQUIRE(granularity && properties, INVALID_VALUE);
     *granularity = PAGE;
@@ -126,9 +131,14 @@ API(cuMemMap, , 10020, uintptr_t address, size_t size, size_t offset, struct phy
     return SUCCESS;
 }
 
-/* One call may undo several mappings, but not part of one. */
+/* One call may undo several mappings, but not part of one. It waits for the context's work first. */
 API(cuMemUnmap, , 10020, uintptr_t address, size_t size) {
     ENTER;
+    int ordinal;
+    REQUIRE(mapping_ordinal(address, &ordinal), INVALID_VALUE);
+    struct context *context = context_on(ordinal);
+    lock_wait(context);
+    locked_drain(context);
     struct mapping *first = mapping_within(address, 1), *last = mapping_within(address + size - 1, 1);
     REQUIRE(size && first && first->address == address && last && last->address + last->size == address + size,
             INVALID_VALUE);

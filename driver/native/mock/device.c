@@ -21,11 +21,11 @@
 #include <time.h>
 #include <unistd.h>
 
-#define FORMAT "gpuslice-mock-1"
+#define FORMAT "gpuslice-mock-2"
 #define CONTENDED (1u << 31)
 #define SWEEP_EVERY (10 * MS)
 
-_Static_assert(sizeof(struct facts) == 224 && sizeof(struct gpu) <= 40 * MIB, "gpu/mock.py lays out the file");
+_Static_assert(sizeof(struct facts) == 352 && sizeof(struct gpu) <= 40 * MIB, "gpu/mock.py lays out the file");
 
 static struct device *opened;
 
@@ -165,6 +165,16 @@ void device_leave(struct device *device) {
     if (__atomic_exchange_n(&device->gpu->lock, 0, __ATOMIC_RELEASE) & CONTENDED) futex_wake(&device->gpu->lock);
 }
 
+static void drop_video_jobs(struct gpu *gpu, uint32_t serial) {
+    for (struct video *video = gpu->video; video < gpu->video + VIDEO_ENGINES; video++) {
+        for (struct video_job *job = video->jobs; job < video->jobs + MIN(video->count, MOST_VIDEO_JOBS); job++) {
+            if (job->serial != serial) continue;
+            job->start = MIN(job->start, gpu->timeline.clock);
+            job->end = MIN(job->end, gpu->timeline.clock);
+        }
+    }
+}
+
 /* Nobody saw when a dead client died, so its work ends where the GPU was last brought up to date. */
 static void sweep(struct device *device) {
     struct gpu *gpu = device->gpu;
@@ -175,8 +185,8 @@ static void sweep(struct device *device) {
         if (client->ticket == ticket) {
             for (uint32_t queue = 0; queue < gpu->timeline.used_queues; queue++)
                 if (gpu->timeline.queues[queue].client == client->serial) timeline_drop(gpu, queue);
-            client->memory = 0;
-            client->ticket = 0;
+            drop_video_jobs(gpu, client->serial);
+            *client = (struct client){0};
         }
         device_leave(device);
     }
@@ -262,6 +272,12 @@ int device_clients(struct device *device, struct sighting seen[MOST_CLIENTS]) {
         seen[count++] = one;
     }
     return count;
+}
+
+uint64_t device_graphics_memory(struct device *device, uint32_t serial) {
+    for (struct client *client = device->gpu->clients; client < device->gpu->clients + MOST_CLIENTS; client++)
+        if (client->serial == serial) return client->graphics_memory;
+    return 0;
 }
 
 /* The process must hold memory already, as every context does. Returns -1 if the GPU has no room for another. */

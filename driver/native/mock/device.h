@@ -23,8 +23,18 @@ enum {
     LANES = 8, /* hardware queues of a context; its streams are spread over them */
     RING = 1024,
     MOST_TURNS = 1 << 19,
+    TURN_MARGIN = 1 << 14, /* the oldest turns, which a reader without the lock leaves out: they may be overwritten */
     MOST_SIGHTINGS = 4096,
+    MOST_VIDEO_JOBS = 4096,
     UUID_TEXT = 41,
+};
+
+/* `Costs` in gpu/mock_spec.py, which explains them. */
+struct costs {
+    uint64_t launch, event_record, query, event_on_gpu, launch_overlap, turn, context_switch;
+    uint64_t copy_latency, device_copy_rate, host_copy_rate, peer_copy_rate;
+    uint64_t process_query, sample_period, sample_delay;
+    uint64_t kernel_code, graph_node;
 };
 
 /* Written once, by gpu/mock.py. */
@@ -32,34 +42,43 @@ struct facts {
     char format[16];
     uint8_t boot[16], uuid[16];
     char name[64], driver_version[16];
-    uint64_t memory, reserved, context_cost, switch_cost;
-    int32_t cuda_version, index, major, minor, architecture, multiprocessors;
+    uint64_t memory, reserved, context_cost;
+    struct costs costs;
+    int32_t cuda_version, index, major, minor, architecture, multiprocessors, threads_per_multiprocessor;
     int32_t bus, root_bus, numa_node, nvlinks, nvswitch, nvlink_peer_bus;
     int32_t mig_capable, mig_enabled, mig_index /* -1 on a card */, mig_slices;
 };
 
 enum op_kind {
-    OP_WORK, /* keeps the GPU busy for `value` nanoseconds */
-    OP_MARK, /* takes no time, but needs its context's turn */
-    OP_WAIT, /* until `value` entries of lane `lane` have ended */
-    OP_HOST, /* holds up its lane, off the GPU, until its process releases it */
-    OP_HOLD, /* the same, but spinning on the GPU */
+    OP_WORK,  /* keeps the GPU busy for `value` nanoseconds, or a little less if it `overlaps` the work before it */
+    OP_EVENT, /* takes `value` nanoseconds of its context's turn, which the record gives to nobody */
+    OP_MARK,  /* takes no time, but needs its context's turn */
+    OP_PASS,  /* takes no time, and needs no turn */
+    OP_COPY,  /* takes `value` nanoseconds of copy engine `engine`, off the GPU's processors */
+    OP_WAIT,  /* until `value` entries of lane `lane` have ended */
+    OP_HOST,  /* holds up its lane, off the GPU, until its process releases it */
+    OP_HOLD,  /* the same, but spinning on the GPU */
 };
+
+enum copy_engine { NO_ENGINE, TO_DEVICE, TO_HOST, TO_PEER };
 
 struct op {
     uint64_t value, ended;
-    uint32_t kind, lane;
+    uint32_t kind;
+    union {
+        uint32_t lane, engine, overlaps;
+    };
 };
 
 struct lane {
     uint64_t head, tail; /* how many entries have ended, and been queued */
-    uint64_t progress;   /* of the entry at the head */
+    uint64_t progress;   /* of the entry at the head; for a copy, when it will end */
 };
 
 struct queue {
     uint32_t client; /* a serial; 0 if this context is free */
     uint8_t pending; /* lanes with entries */
-    uint8_t runnable;
+    uint8_t runnable, copying, recording; /* lanes that want the GPU, have a copy under way, or are at an event */
     struct lane lanes[LANES];
 };
 
@@ -74,6 +93,7 @@ struct client {
     uint32_t ticket; /* 0 if this slot is free */
     uint32_t serial;
     uint64_t memory;
+    uint64_t graphics_memory; /* the part of `memory` that it holds for drawing */
 };
 
 #define TURN_WAITING (1u << 31)
@@ -89,6 +109,17 @@ struct sighting {
     char tag[68];
 };
 
+enum video_engine { ENCODER, DECODER, VIDEO_ENGINES };
+
+/* An engine runs its jobs one after another, so their times are known when they are queued. */
+struct video {
+    uint64_t count;
+    struct video_job {
+        uint64_t start, end;
+        uint32_t serial;
+    } jobs[MOST_VIDEO_JOBS];
+};
+
 struct gpu {
     struct facts facts;
     uint32_t lock, tickets, serials;
@@ -97,6 +128,7 @@ struct gpu {
     struct client clients[MOST_CLIENTS];
     struct timeline timeline;
     struct sighting sightings[MOST_SIGHTINGS];
+    struct video video[VIDEO_ENGINES];
     struct op rings[MOST_CONTEXTS][LANES][RING];
     struct turn turns[MOST_TURNS];
 };
@@ -131,6 +163,8 @@ void device_give(struct device *device, uint64_t bytes);
 uint64_t device_used(struct device *device);
 /* The live clients, with pids as this process sees them (0 if it cannot). */
 int device_clients(struct device *device, struct sighting seen[MOST_CLIENTS]);
+/* How much of a live client's memory is for drawing. */
+uint64_t device_graphics_memory(struct device *device, uint32_t serial);
 int device_add_queue(struct device *device);
 void device_remove_queue(struct device *device, int queue);
 

@@ -1,7 +1,8 @@
 /* The mock libcuda.so.1: our own declarations of the driver's ABI, and what its parts share.
  *
- * One mutex guards everything in the process, and is let go only to sleep. Handles point at objects whose memory
- * is never given back, so a stale handle is an error and not a crash.
+ * One mutex guards everything in the process, and is let go only to sleep. A thread that sleeps may keep its
+ * context's lock (cuda_lock.c). Handles point at objects whose memory is never given back, so a stale handle is an
+ * error and not a crash.
  */
 #pragma once
 
@@ -77,6 +78,15 @@ struct offer {
     ENTER; \
     struct stream *stream; \
     TRY(stream_resolve(handle, per_thread, &stream))
+/* The same for calls that need the context's lock. The handle may go stale while they wait for it. */
+#define LOCK_CONTEXT(context) \
+    ENTER_CONTEXT(context); \
+    if (lock_wait(context)) TRY(context_current(&context))
+#define LOCK_STREAM(stream, handle) \
+    ENTER_STREAM(stream, handle); \
+    if (lock_wait(stream->context)) TRY(stream_resolve(handle, per_thread, &stream))
+/* Makes the call last for at least one of the context's `struct costs`, counted from here. */
+#define SPEND(context, cost) (busy_until = now_ns() + (context)->device->gpu->facts.costs.cost)
 
 /* Objects */
 
@@ -101,7 +111,7 @@ struct context {
     struct object object;
     struct device *device;
     int ordinal, queue, references;
-    bool primary, active;
+    bool primary, active, locked;
     unsigned flags;
     uint64_t id, small_bytes;
     struct stream *legacy;
@@ -124,6 +134,7 @@ struct stream {
     struct point tail;
     uint64_t id, thread; /* the owner of a per-thread stream */
     bool blocking;
+    bool off_gpu; /* its latest entry does not run on the GPU's processors */
     struct capture *capture;
     bool unjoined;     /* has captured work that no other stream waits for */
     uint64_t captured; /* how many times it gained work */
@@ -178,20 +189,22 @@ struct pool_properties {
 
 /* What a stream runs, and what a graph is made of. The first values are CUgraphNodeType's. */
 enum command_kind { KERNEL = 0, COPY = 1, FILL = 2, CALL = 3, CHILD = 4, EMPTY = 5, AWAIT = 6, RECORD = 7,
-                    ALLOCATE = 10, RELEASE = 11 };
+                    ALLOCATE = 10, RELEASE = 11, VALUE = 12 };
 
 struct command {
     enum command_kind kind;
     uint64_t nanoseconds;
     union {
         struct { uint32_t *counter, target; } meeting; /* a kernel with a counter waits for its peers */
-        struct { void *to; const void *from; size_t bytes; } copy;
+        struct { void *to; const void *from; size_t bytes; enum copy_engine engine; } copy;
+        struct { void *address; uint64_t operand; unsigned comparison; bool wide, writes; } value;
         struct { void *to; uint32_t pattern; size_t bytes; } fill;
         struct { void (*function)(void *); void *argument; } call;
         struct event *event;
         struct allocation *allocation;
         struct graph *child;
     };
+    bool overlaps; /* a kernel that may begin before the one ahead of it has ended */
 };
 
 struct kernel_parameters {
@@ -207,6 +220,8 @@ static inline uint64_t round_up(uint64_t value, uint64_t unit) {
 /* cuda_device.c */
 extern pthread_mutex_t driver_mutex;
 extern __thread bool in_callback;
+extern __thread uint64_t busy_until;
+extern bool launches_block;
 CUresult driver_enter(void);
 void driver_leave(CUresult *refusal);
 uint64_t new_id(void);
@@ -219,7 +234,16 @@ CUresult location_ordinal(struct location location, int *ordinal);
 CUresult context_current(struct context **context);
 /* NULL means the current one. */
 CUresult context_resolve(struct context *handle, struct context **context);
+/* The current context if it is on this GPU, or else the GPU's primary one. NULL if neither is active. */
+struct context *context_on(int ordinal);
 void context_drain(struct context *context);
+
+/* cuda_lock.c. Each lets go of the driver's mutex if it has to wait. */
+/* Returns once no other thread holds the context's lock, and says whether it had to wait. NULL has no lock. */
+bool lock_wait(struct context *context);
+/* These two hold the lock while they wait. The caller has been through `lock_wait`. */
+void locked_await(struct context *context, struct point point);
+void locked_drain(struct context *context);
 
 /* cuda_queue.c. Waiting lets go of the driver's mutex. */
 bool point_reached(struct point point);
@@ -240,7 +264,10 @@ struct stream *stream_new(struct context *context, bool blocking);
 CUresult stream_resolve(struct stream *handle, bool per_thread, struct stream **stream);
 /* Queues the command, or adds it to the graph being captured. */
 CUresult stream_submit(struct stream *stream, struct command command);
-CUresult stream_synchronize(struct stream *stream);
+/* Fails if a capture forbids waiting for the stream. */
+CUresult stream_check_wait(struct stream *stream);
+/* Ends a launch: with CUDA_LAUNCH_BLOCKING, by waiting for it. */
+void stream_end_launch(struct stream *stream);
 
 /* cuda_event.c */
 CUresult event_record(struct event *event, struct stream *stream);
@@ -280,7 +307,22 @@ CUresult graph_memory_new(int ordinal, uint64_t size, struct allocation **alloca
 CUresult graph_memory_reserve(int ordinal, uint64_t more);
 void graph_memory_set_resident(struct allocation *allocation, bool resident);
 
-/* cuda_array.c, cuda_copy.c and cuda_sharing.c */
+/* cuda_pointer.c */
+enum memory_type { PAGEABLE, IN_HOST, IN_DEVICE }; /* CUmemorytype, with 0 for what the driver does not know */
+struct place {
+    enum memory_type type;
+    int ordinal;
+};
+struct place place_of(const void *address);
+bool is_allocated(const void *address, size_t bytes);
+
+/* cuda_value.c: carries out a stream's write, or returns once its wait is satisfied. */
+void value_apply(const struct command *command);
+
+/* cuda_virtual.c: whether memory is mapped at the address, and if so on which GPU, or -1 for the host. */
+bool mapping_ordinal(uintptr_t address, int *ordinal);
+
+/* cuda_array.c, cuda_data.c and cuda_sharing.c */
 void arrays_forget_context(struct context *context);
 void move_data(const struct command *command);
 CUresult share_size(uint64_t size, int *descriptor);

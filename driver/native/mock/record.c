@@ -3,9 +3,6 @@
 
 #include <string.h>
 
-/* The ring's oldest turns may be overwritten while we copy without the lock, so they are left out. */
-enum { MARGIN = 1 << 14 };
-
 struct summary {
     uint64_t turns, clients, since, until;
 };
@@ -19,7 +16,7 @@ EXPORT int read_record(const char *path, struct turn turns[MOST_TURNS], struct s
     int live_count = device_clients(device, live);
 
     device_enter(device, false);
-    uint64_t end = gpu->turn_count, first = end - MIN(end, (uint64_t)MOST_TURNS - MARGIN);
+    uint64_t end = gpu->turn_count, first = end - MIN(end, (uint64_t)MOST_TURNS - TURN_MARGIN);
     uint32_t serials = gpu->serials;
     *summary = (struct summary){.turns = end - first, .until = gpu->timeline.clock};
     device_leave(device);
