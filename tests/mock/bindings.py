@@ -16,9 +16,12 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from cuda.bindings import driver as cu
 
+from gpuslice.api.quantity import MIB
 from gpuslice.gpu import mock, mock_record
+from gpuslice.gpu.mock_spec import PROFILES
 from gpuslice.selftest.cuda import KERNELS
 
+A100 = PROFILES["A100"]
 FOREVER = 3_600_000
 NOT_READY = 600
 
@@ -148,6 +151,11 @@ class Barrier:
 
 def free_memory():
     return ok(cu.cuMemGetInfo())[0]
+
+
+def taken():
+    """The MiB that are in use on the current A100, beyond one context's cost."""
+    return (A100.usable - A100.context_cost - free_memory()) / MIB
 
 
 def near(ms):

@@ -97,8 +97,16 @@ def test_synchronising_the_context_from_any_thread_ruins_a_capture(state, mode):
 @own_process
 def test_who_may_allocate_or_query_during_a_capture(state, mode, same_thread, callers_mode, allowed):
     start()
-    event = ok(cu.cuEventCreate(0))
-    for unsafe in (lambda: cu.cuEventQuery(event), lambda: cu.cuMemAlloc(1)):
+    event, outside, pool = ok(cu.cuEventCreate(0)), new_stream(), ok(cu.cuDeviceGetDefaultMemPool(0))
+    threshold = cu.CUmemPool_attribute.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD
+    for unsafe in (
+        lambda: cu.cuEventQuery(event),
+        lambda: cu.cuMemAlloc(1),
+        lambda: cu.cuMemAllocAsync(1, outside),
+        lambda: cu.cuMemPoolGetAttribute(pool, threshold),
+        lambda: cu.cuMemPoolSetAttribute(pool, threshold, cu.cuuint64_t(0)),
+        lambda: cu.cuMemPoolTrimTo(pool, 0),
+    ):
 
         def call(unsafe=unsafe):
             ok(cu.cuThreadExchangeStreamCaptureMode(callers_mode))

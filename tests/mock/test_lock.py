@@ -27,12 +27,15 @@ def waiting_calls():
     """Calls that wait for the legacy stream, ready to be made."""
     memory, virtual, pinned = ok(cu.cuMemAlloc(MIB)), mapped(2 * MIB), ok(cu.cuMemAllocHost(MIB))
     pageable = ctypes.create_string_buffer(MIB)
+    library = ok(cu.cuLibraryLoadData(b"any image\0", None, None, 0, None, None, 0))
     return {
         "full queue": lambda: [spin(0.001) for _ in range(1100)][-1],
         "blocking launch": lambda: spin(1),
         "free": lambda: cu.cuMemFree(memory),
         "unmap": lambda: cu.cuMemUnmap(virtual, 2 * MIB),
         "module": lambda: cu.cuModuleLoadData(b"any image\0"),
+        "library": lambda: cu.cuLibraryGetModule(library),
+        "stack": lambda: cu.cuCtxSetLimit(cu.CUlimit.CU_LIMIT_STACK_SIZE, 2048),
         "pageable copy": lambda: cu.cuMemcpyDtoH(pageable, memory, MIB),
         "pinned copy": lambda: cu.cuMemcpyDtoH(pinned, memory, MIB),
         "stream": lambda: cu.cuStreamSynchronize(0),
@@ -63,7 +66,7 @@ def all_done(calls, seconds):
 
 
 @pytest.mark.parametrize(
-    "name", ["full queue", "blocking launch", "free", "unmap", "module", "pageable copy"]
+    "name", ["full queue", "blocking launch", "free", "unmap", "module", "library", "stack", "pageable copy"]
 )
 @own_process
 def test_a_waiting_call_blocks_its_contexts_other_threads_and_no_other_context(state, name):

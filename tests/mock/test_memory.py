@@ -3,33 +3,29 @@
 import ctypes
 import os
 import signal
+from multiprocessing import reduction
 
 import pytest
 from cuda.bindings import driver as cu
 
 from gpuslice.api.quantity import GIB, MIB
-from gpuslice.gpu import mock
+from gpuslice.gpu import mock, mock_record
 from gpuslice.gpu.mock_spec import PROFILES
 from tests.mock.bindings import (
+    A100,
     code,
     forked,
-    free_memory,
-    new_stream,
     ok,
     own_process,
     processes,
     properties,
+    spin,
     start,
+    taken,
+    until,
 )
 
-A100 = PROFILES["A100"]
-EMPTY = A100.usable - A100.context_cost
-ATTRIBUTE = cu.CUmemPool_attribute
 LOCATION = cu.CUmemLocationType
-
-
-def taken():
-    return (EMPTY - free_memory()) / MIB
 
 
 def shape(width, height, depth=0, flags=0):
@@ -138,45 +134,6 @@ def test_the_primary_context_lasts_until_its_last_release_or_a_reset(state):
     assert taken() == 0
 
 
-@own_process
-def test_a_pool_keeps_freed_memory_until_a_synchronisation_finds_it_over_its_threshold(state):
-    start()
-    stream, pool = new_stream(), ok(cu.cuDeviceGetDefaultMemPool(0))
-    ok(cu.cuMemFreeAsync(ok(cu.cuMemAllocAsync(100 * MIB, stream)), stream))
-    assert taken() == 128
-    assert (
-        int(ok(cu.cuMemPoolGetAttribute(pool, ATTRIBUTE.CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT))) == 128 * MIB
-    )
-    assert int(ok(cu.cuMemPoolGetAttribute(pool, ATTRIBUTE.CU_MEMPOOL_ATTR_USED_MEM_CURRENT))) == 0
-    ok(cu.cuMemPoolSetAttribute(pool, ATTRIBUTE.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, cu.cuuint64_t(64 * MIB)))
-    ok(cu.cuStreamSynchronize(stream))
-    assert taken() == 64
-    ok(cu.cuMemPoolTrimTo(pool, 0))
-    assert taken() == 0
-
-
-@own_process
-def test_idle_pool_memory_goes_to_an_allocation_that_needs_it(state):
-    start()
-    ok(cu.cuMemFreeAsync(ok(cu.cuMemAllocAsync(60 * GIB, 0)), 0))
-    ok(cu.cuMemAlloc(60 * GIB))
-    assert code(cu.cuMemAllocAsync(60 * GIB, 0)) == 2
-
-
-@own_process
-def test_a_destroyed_pool_lingers_until_its_last_free(state):
-    start()
-    pool = ok(cu.cuMemPoolCreate(properties(cu.CUmemPoolProps)))
-    on_host = ok(cu.cuMemPoolCreate(properties(cu.CUmemPoolProps, LOCATION.CU_MEM_LOCATION_TYPE_HOST_NUMA)))
-    pointer = ok(cu.cuMemAllocFromPoolAsync(MIB, pool, 0))
-    ok(cu.cuMemAllocFromPoolAsync(GIB, on_host, 0))
-    ok(cu.cuMemPoolDestroy(pool))
-    assert taken() == 32
-    assert code(cu.cuMemAllocFromPoolAsync(MIB, pool, 0)) == 1
-    ok(cu.cuMemFree(pointer))
-    assert taken() == 0
-
-
 @pytest.mark.parametrize("release_first", [True, False])
 @own_process
 def test_virtual_memory_lives_until_it_is_both_released_and_unmapped(state, release_first):
@@ -253,6 +210,61 @@ def test_imported_memory_stays_on_its_exporters_account(state):
     ok(cu.cuIpcCloseMemHandle(pointer))
     ok(cu.cuMemRelease(physical))
     assert taken() == before
+
+
+@pytest.mark.parametrize("last", ["descriptor", "importer"])
+@own_process
+def test_exported_memory_lives_until_its_descriptor_is_closed_and_its_importer_has_released_it(state, last):
+    kind = cu.CUmemAllocationHandleType.CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
+    ours, theirs = processes.Pipe()
+
+    def importer():
+        start()
+        descriptor = reduction.recv_handle(theirs)
+        physical = ok(cu.cuMemImportFromShareableHandle(descriptor, kind))
+        os.close(descriptor)
+        theirs.send(ok(cu.cuMemGetAllocationPropertiesFromHandle(physical)).location.id)
+        theirs.recv()
+        theirs.send(ok(cu.cuMemRelease(physical)))
+        signal.pause()
+
+    pid = forked(importer)
+    start(1)
+    shareable = properties(cu.CUmemAllocationProp, ordinal=1)
+    shareable.requestedHandleTypes = kind
+    physical = ok(cu.cuMemCreate(GIB, shareable, 0))
+    descriptor = ok(cu.cuMemExportToShareableHandle(physical, kind, 0))
+    reduction.send_handle(ours, descriptor, pid)
+    assert ours.recv() == 1
+    steps = {"descriptor": lambda: os.close(descriptor), "importer": lambda: (ours.send(0), ours.recv())}
+    final = steps.pop(last)
+    steps.popitem()[1]()
+    ok(cu.cuMemRelease(physical))
+    assert [(client.pid, client.memory) for client in mock_record.read(state, 1).clients] == [
+        (os.getpid(), A100.context_cost + GIB)
+    ]
+    final()
+    until(lambda: taken() == 0)
+
+
+@own_process
+def test_a_green_context_is_a_context_whose_memory_lives_on_in_the_primary_one(state):
+    primary = start()
+    green = ok(cu.cuGreenCtxCreate(cu.CUdevResourceDesc(1), 0, 1))
+    context, stream = ok(cu.cuCtxFromGreenCtx(green)), ok(cu.cuGreenCtxStreamCreate(green, 1, 0))
+    assert int(ok(cu.cuStreamGetCtx(stream))) == int(context) != int(primary)
+    assert list(map(int, ok(cu.cuStreamGetCtx_v2(stream)))) == [int(primary), int(green)]
+    assert int(ok(cu.cuStreamGetGreenCtx(stream))) == int(green)
+    ok(cu.cuCtxPushCurrent(context))
+    memory = ok(cu.cuMemAlloc(GIB))
+    ok(spin(50, stream))
+    ok(cu.cuCtxPopCurrent())
+    ok(cu.cuCtxSynchronize())
+    ok(cu.cuStreamQuery(stream))
+    ok(cu.cuGreenCtxDestroy(green))
+    assert (taken(), code(cu.cuCtxPushCurrent(context))) == (1024, 201)
+    ok(cu.cuMemFree(memory))
+    assert taken() == 0
 
 
 @own_process

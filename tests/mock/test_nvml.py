@@ -78,6 +78,20 @@ def test_memory_and_processes_follow_cuda(state):
 
 
 @own_process
+def test_managed_memory_fills_the_card_but_is_no_processs_and_gives_way(state):
+    first, _ = handles()
+    start()
+    managed = ok(cu.cuMemAllocManaged(GIB, 1))
+    assert nvml.nvmlDeviceGetMemoryInfo(first).free == A100.usable - A100.context_cost - GIB
+    assert running(first) == {os.getpid(): A100.context_cost}
+    ok(cu.cuMemFree(managed))
+    assert nvml.nvmlDeviceGetMemoryInfo(first).free == A100.usable - A100.context_cost
+    ok(cu.cuMemAllocManaged(100 * GIB, 1))
+    assert ok(cu.cuMemGetInfo())[0] == 0
+    ok(cu.cuMemAlloc(70 * GIB))
+
+
+@own_process
 def test_utilisation_is_the_busy_part_of_the_last_second(state):
     first, second = handles()
     start()

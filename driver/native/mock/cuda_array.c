@@ -49,7 +49,7 @@ static CUresult create(struct array **array, const struct shape *shape, unsigned
     uint64_t size = size_of(shape, MAX(levels, 1)), taken = shape->flags & (SPARSE | DEFERRED) ? 0 : size;
     TRY(memory_take(context->device, taken));
     *array = object_new(ARRAY, sizeof **array);
-    **array = (struct array){(*array)->object, context, size, taken, mipmapped};
+    **array = (struct array){(*array)->object, context->owner, size, taken, mipmapped};
     return SUCCESS;
 }
 

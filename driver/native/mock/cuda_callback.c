@@ -64,16 +64,20 @@ static void *serve(void *argument) {
     return NULL;
 }
 
-static struct callbacks *start(void) {
-    struct callbacks *callbacks = malloc(sizeof *callbacks);
-    *callbacks = (struct callbacks){PTHREAD_COND_INITIALIZER, NULL, &callbacks->first, false};
+void thread_start(void *(*function)(void *), void *argument) {
     sigset_t all, before; /* the program's signals are not for our thread */
     pthread_t thread;
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &before);
-    if (pthread_create(&thread, NULL, serve, callbacks)) abort();
+    if (pthread_create(&thread, NULL, function, argument)) abort();
     pthread_sigmask(SIG_SETMASK, &before, NULL);
     pthread_detach(thread);
+}
+
+static struct callbacks *start(void) {
+    struct callbacks *callbacks = malloc(sizeof *callbacks);
+    *callbacks = (struct callbacks){PTHREAD_COND_INITIALIZER, NULL, &callbacks->first, false};
+    thread_start(serve, callbacks);
     return callbacks;
 }
 

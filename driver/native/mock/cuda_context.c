@@ -5,11 +5,6 @@
 
 enum { DEEPEST_STACK = 64 };
 
-struct green {
-    struct object object;
-    int ordinal;
-};
-
 static struct context *primaries[MOST_DEVICES];
 static __thread struct context *stack[DEEPEST_STACK];
 static __thread int depth;
@@ -29,31 +24,40 @@ struct context *context_on(int ordinal) {
 }
 
 void context_drain(struct context *context) {
-    struct point tails[LANES];
-    for (int lane = 0; lane < LANES; lane++) tails[lane] = lane_tail(context, lane);
-    for (int lane = 0; lane < LANES; lane++) point_await(tails[lane]);
+    int count = 0;
+    EACH(struct context, part, CONTEXT) count += part->active && (part == context || part->owner == context);
+    struct point tails[count * LANES + 1], *end = tails;
+    EACH(struct context, part, CONTEXT) {
+        if (!part->active || (part != context && part->owner != context)) continue;
+        for (int lane = 0; lane < LANES; lane++) *end++ = lane_tail(part, lane);
+    }
+    for (struct point *tail = tails; tail < end; tail++) point_await(*tail);
 }
 
-static CUresult activate(struct context *context, int ordinal) {
+static uint64_t cost_of(const struct device *device, bool green) { return green ? 0 : device->gpu->facts.context_cost; }
+
+CUresult context_activate(struct context *context, int ordinal, struct context *owner) {
     struct device *device;
     TRY(device_at(ordinal, &device));
-    TRY(memory_take(device, device->gpu->facts.context_cost));
+    TRY(memory_take(device, cost_of(device, owner)));
     int queue = device_add_queue(device);
     if (queue < 0) {
-        device_give(device, device->gpu->facts.context_cost);
+        device_give(device, cost_of(device, owner));
         return OUT_OF_MEMORY;
     }
     *context = (struct context){context->object, device, ordinal, queue, context->references, context->primary,
-                                .active = true, .flags = context->flags, .id = new_id()};
+                                .active = true, .flags = context->flags, .owner = owner ?: context, .id = new_id()};
     context->marks = calloc(LANES, sizeof *context->marks);
     context->legacy = stream_new(context, true);
+    limits_start(context);
     return SUCCESS;
 }
 
-static void deactivate(struct context *context) {
+void context_deactivate(struct context *context) {
     if (context->active) context_drain(context);
     if (!context->active) return; /* also if another thread got here while we waited */
     context->active = false;
+    EACH(struct context, green, CONTEXT) if (green->owner == context) context_deactivate(green);
     callbacks_stop(context);
     EACH(struct stream, stream, STREAM) {
         if (stream->context != context) continue;
@@ -62,10 +66,12 @@ static void deactivate(struct context *context) {
     }
     EACH(struct event, event, EVENT) if (event->context == context) object_destroy(event);
     arrays_forget_context(context);
+    modules_forget_context(context);
     memory_forget_context(context);
+    limits_end(context);
     free(context->marks);
     device_remove_queue(context->device, context->queue);
-    device_give(context->device, context->device->gpu->facts.context_cost);
+    device_give(context->device, cost_of(context->device, context->owner != context));
 }
 
 static CUresult create(struct context **created, unsigned flags, int ordinal) {
@@ -73,7 +79,7 @@ static CUresult create(struct context **created, unsigned flags, int ordinal) {
     REQUIRE(created && depth < DEEPEST_STACK, INVALID_VALUE);
     struct context *context = object_new(CONTEXT, sizeof *context);
     context->flags = flags;
-    CUresult result = activate(context, ordinal);
+    CUresult result = context_activate(context, ordinal, NULL);
     if (result) object_destroy(context);
     else *created = stack[depth++] = context;
     return result;
@@ -97,8 +103,8 @@ API(cuCtxCreate, _v4, 12050, struct context **context, void *parameters, unsigne
 
 API(cuCtxDestroy, _v2, 4000, struct context *context) {
     ENTER;
-    REQUIRE(object_is(context, CONTEXT) && !context->primary, INVALID_CONTEXT);
-    deactivate(context);
+    REQUIRE(object_is(context, CONTEXT) && !context->primary && !context->green, INVALID_CONTEXT);
+    context_deactivate(context);
     if (object_is(context, CONTEXT)) object_destroy(context);
     if (depth && stack[depth - 1] == context) depth--;
     return SUCCESS;
@@ -123,25 +129,35 @@ static CUresult primary_of(int ordinal, struct context **context) {
     struct context *context; \
     TRY(primary_of(ordinal, &context))
 
-API(cuDevicePrimaryCtxRetain, , 7000, struct context **retained, int ordinal) {
-    ENTER_PRIMARY(context, ordinal);
+CUresult primary_retain(int ordinal, struct context **retained) {
+    struct context *context;
+    TRY(primary_of(ordinal, &context));
     REQUIRE(retained, INVALID_VALUE);
-    if (!context->active) TRY(activate(context, ordinal));
+    if (!context->active) TRY(context_activate(context, ordinal, NULL));
     context->references++;
     *retained = context;
     return SUCCESS;
 }
 
+CUresult primary_release(struct context *context) {
+    REQUIRE(context->references, INVALID_CONTEXT);
+    if (!--context->references) context_deactivate(context);
+    return SUCCESS;
+}
+
+API(cuDevicePrimaryCtxRetain, , 7000, struct context **retained, int ordinal) {
+    ENTER;
+    return primary_retain(ordinal, retained);
+}
+
 API(cuDevicePrimaryCtxRelease, _v2, 11000, int ordinal) {
     ENTER_PRIMARY(context, ordinal);
-    REQUIRE(context->references, INVALID_CONTEXT);
-    if (!--context->references) deactivate(context);
-    return SUCCESS;
+    return primary_release(context);
 }
 
 API(cuDevicePrimaryCtxReset, _v2, 11000, int ordinal) {
     ENTER_PRIMARY(context, ordinal);
-    deactivate(context);
+    context_deactivate(context);
     return SUCCESS;
 }
 
@@ -159,35 +175,6 @@ API(cuDevicePrimaryCtxGetState, , 7000, int ordinal, unsigned *flags, int *activ
     REQUIRE(flags && active, INVALID_VALUE);
     *flags = context->flags;
     *active = context->active;
-    return SUCCESS;
-}
-
-/* A green context is a part of the primary one, which it keeps alive. The mock has no multiprocessors to divide,
- * so any description of resources will do. */
-API(cuGreenCtxCreate, , 12040, struct green **green, void *resources, int ordinal, unsigned flags) {
-    struct context *primary;
-    REQUIRE(green, INVALID_VALUE);
-    TRY(cuDevicePrimaryCtxRetain(&primary, ordinal));
-    ENTER;
-    *green = object_new(GREEN, sizeof **green);
-    (*green)->ordinal = ordinal;
-    return SUCCESS;
-}
-
-API(cuGreenCtxDestroy, , 12040, struct green *green) {
-    ENTER;
-    REQUIRE(object_is(green, GREEN), INVALID_CONTEXT);
-    struct context *primary = primaries[green->ordinal];
-    object_destroy(green);
-    if (primary->references && !--primary->references) deactivate(primary);
-    return SUCCESS;
-}
-
-API(cuCtxFromGreenCtx, , 12040, struct context **context, struct green *green) {
-    ENTER;
-    REQUIRE(object_is(green, GREEN), INVALID_CONTEXT);
-    REQUIRE(context, INVALID_VALUE);
-    *context = primaries[green->ordinal];
     return SUCCESS;
 }
 

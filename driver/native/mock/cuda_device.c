@@ -122,6 +122,12 @@ CUresult device_at(int ordinal, struct device **device) {
     return SUCCESS;
 }
 
+int uuid_ordinal(const uint8_t uuid[16], int otherwise) {
+    for (int ordinal = 0; ordinal < device_count; ordinal++)
+        if (!memcmp(devices[ordinal]->gpu->facts.uuid, uuid, 16)) return ordinal;
+    return otherwise;
+}
+
 CUresult location_ordinal(struct location location, int *ordinal) {
     if (location.type >= ON_HOST && location.type <= ON_CURRENT_NUMA_NODE) {
         *ordinal = -1;
@@ -186,13 +192,14 @@ API(cuDeviceTotalMem, , 2000, unsigned *bytes, int ordinal) {
 
 API(cuDeviceGetAttribute, , 2000, int *value, int attribute, int ordinal) {
     enum { THREADS_PER_BLOCK = 1, WARP = 10, MULTIPROCESSORS = 16, MAPS_HOST = 19, CONCURRENT_KERNELS = 31,
-           PCI_BUS = 33, UNIFIED_ADDRESSING = 41, MAJOR = 75, MINOR = 76, MANAGED_MEMORY = 83, COOPERATIVE = 95,
-           VIRTUAL_MEMORY = 102, POOLS = 115 };
+           PCI_BUS = 33, THREADS_PER_MULTIPROCESSOR = 39, UNIFIED_ADDRESSING = 41, MAJOR = 75, MINOR = 76,
+           MANAGED_MEMORY = 83, COOPERATIVE = 95, VIRTUAL_MEMORY = 102, POOLS = 115 };
     ENTER_FACTS(ordinal, value && attribute > 0);
     switch (attribute) {
     case THREADS_PER_BLOCK: *value = 1024; break;
     case WARP: *value = 32; break;
     case MULTIPROCESSORS: *value = facts->multiprocessors; break;
+    case THREADS_PER_MULTIPROCESSOR: *value = facts->threads_per_multiprocessor; break;
     case PCI_BUS: *value = facts->bus; break;
     case MAJOR: *value = facts->major; break;
     case MINOR: *value = facts->minor; break;

@@ -1,25 +1,6 @@
 /* Graphs. Nodes run one after another in the order in which they were added, which every dependency respects. */
 #include "driver.h"
 
-enum { AUTO_FREE = 1, UPLOAD = 2 };
-
-struct node {
-    struct object object;
-    struct command command;
-    struct node *next;
-};
-
-struct graph {
-    struct object object;
-    struct node *first, **last;
-};
-
-struct executable {
-    struct object object;
-    struct graph *graph; /* its own copy, with child graphs spelt out */
-    bool auto_free;
-};
-
 struct allocation_parameters {
     struct pool_properties pool;
     void *access;
@@ -27,25 +8,21 @@ struct allocation_parameters {
     void *address;
 };
 
+struct kernel_node_parameters {
+    struct kernel_parameters launch;
+    struct function *library_kernel;
+};
+
 struct node_parameters {
     enum command_kind kind;
     int reserved[3];
     union {
-        struct kernel_parameters kernel;
+        struct kernel_node_parameters kernel;
         struct allocation_parameters allocation;
         struct graph *child;
         uintptr_t freed;
     };
 };
-
-struct instantiation {
-    uint64_t flags;
-    struct stream *upload_stream;
-    struct node *failed;
-    int result;
-};
-
-#define EACH_NODE(node, graph) for (struct node *node = (graph)->first; node; node = node->next)
 
 struct graph *graph_new(void) {
     struct graph *graph = object_new(GRAPH, sizeof *graph);
@@ -68,9 +45,9 @@ void graph_destroy(struct graph *graph) {
     object_destroy(graph);
 }
 
-static struct graph *flatten(struct graph *into, const struct graph *graph) {
+struct graph *graph_flatten(struct graph *into, const struct graph *graph) {
     EACH_NODE(node, graph) {
-        if (node->command.kind == CHILD) flatten(into, node->command.child);
+        if (node->command.kind == CHILD) graph_flatten(into, node->command.child);
         else graph_add(into, node->command);
     }
     return into;
@@ -94,10 +71,15 @@ static CUresult node_command(struct node_parameters *parameters, struct command 
     *command = (struct command){.kind = parameters->kind};
     switch (parameters->kind) {
     case EMPTY: return SUCCESS;
-    case KERNEL: return kernel_command(&parameters->kernel, command);
+    case KERNEL: {
+        /* From CUDA 12 on, a CUkernel may be given in a field of its own. */
+        struct kernel_parameters kernel = parameters->kernel.launch;
+        kernel.function = kernel.function ?: parameters->kernel.library_kernel;
+        return kernel_command(&kernel, context_on(-1), command);
+    }
     case CHILD:
         REQUIRE(object_is(parameters->child, GRAPH), INVALID_VALUE);
-        command->child = flatten(graph_new(), parameters->child);
+        command->child = graph_flatten(graph_new(), parameters->child);
         return SUCCESS;
     case ALLOCATE: {
         int ordinal;
@@ -136,13 +118,14 @@ API(cuGraphAddNode, _v3, 13040, NEW_NODE, void *edges, size_t count, struct node
     return add_node(node, graph, parameters);
 }
 
-API(cuGraphAddKernelNode, _v2, 12000, NEW_NODE, size_t count, const struct kernel_parameters *kernel) {
+API(cuGraphAddKernelNode, _v2, 12000, NEW_NODE, size_t count, const struct kernel_node_parameters *kernel) {
     REQUIRE(kernel, INVALID_VALUE);
     return add_node(node, graph, &(struct node_parameters){KERNEL, .kernel = *kernel});
 }
 
 API(cuGraphAddKernelNode, , 10000, NEW_NODE, size_t count, const struct kernel_parameters *kernel) {
-    return cuGraphAddKernelNode_v2(node, graph, after, count, kernel);
+    REQUIRE(kernel, INVALID_VALUE);
+    return add_node(node, graph, &(struct node_parameters){KERNEL, .kernel.launch = *kernel});
 }
 
 API(cuGraphAddEmptyNode, , 10000, NEW_NODE, size_t count) {
@@ -206,98 +189,5 @@ API(cuGraphMemAllocNodeGetParams, , 11040, struct node *node, struct allocation_
 API(cuGraphMemFreeNodeGetParams, , 11040, struct node *node, void **address) {
     ENTER_NODE(node, address, RELEASE);
     *address = node->command.allocation->address;
-    return SUCCESS;
-}
-
-/* A graph's allocations take memory when it is uploaded or launched: as much as it ever has live at once. */
-static CUresult upload(const struct executable *executable) {
-    EACH_NODE(node, executable->graph) {
-        if (node->command.kind != ALLOCATE) continue;
-        int ordinal = node->command.allocation->ordinal;
-        int64_t live = 0;
-        for (struct node *earlier = executable->graph->first; earlier != node->next; earlier = earlier->next) {
-            const struct command *command = &earlier->command;
-            if ((command->kind != ALLOCATE && command->kind != RELEASE) || command->allocation->ordinal != ordinal)
-                continue;
-            if (command->kind == RELEASE) live -= command->allocation->size;
-            else if (!command->allocation->resident) live += command->allocation->size;
-        }
-        TRY(graph_memory_reserve(ordinal, MAX(live, 0)));
-    }
-    return SUCCESS;
-}
-
-API(cuGraphInstantiateWithFlags, , 11040, struct executable **executable, struct graph *graph, uint64_t flags) {
-    ENTER;
-    REQUIRE(executable && object_is(graph, GRAPH), INVALID_VALUE);
-    struct executable made = {.graph = flatten(graph_new(), graph), .auto_free = flags & AUTO_FREE};
-    CUresult result = flags & UPLOAD ? upload(&made) : SUCCESS;
-    if (result) {
-        graph_destroy(made.graph);
-        return result;
-    }
-    *executable = object_new(EXECUTABLE, sizeof made);
-    made.object = (*executable)->object;
-    **executable = made;
-    return SUCCESS;
-}
-
-API(cuGraphInstantiate, , 10000, struct executable **executable, struct graph *graph, struct node **failed, char *log,
-    size_t size) {
-    return cuGraphInstantiateWithFlags(executable, graph, 0);
-}
-
-API(cuGraphInstantiate, _v2, 11000, struct executable **executable, struct graph *graph, struct node **failed,
-    char *log, size_t size) {
-    return cuGraphInstantiateWithFlags(executable, graph, 0);
-}
-
-TWINS(cuGraphInstantiateWithParams, , _ptsz, 12000,
-      (struct executable **executable, struct graph *graph, struct instantiation *parameters),
-      (executable, graph, parameters)) {
-    REQUIRE(parameters, INVALID_VALUE);
-    CUresult result = cuGraphInstantiateWithFlags(executable, graph, parameters->flags);
-    parameters->failed = NULL;
-    parameters->result = result != SUCCESS;
-    return result;
-}
-
-API(cuGraphExecDestroy, , 10000, struct executable *executable) {
-    ENTER;
-    REQUIRE(object_is(executable, EXECUTABLE), INVALID_VALUE);
-    graph_destroy(executable->graph);
-    object_destroy(executable);
-    return SUCCESS;
-}
-
-TWINS(cuGraphUpload, , _ptsz, 11010, (struct executable *executable, struct stream *handle), (executable, handle)) {
-    LOCK_STREAM(stream, handle);
-    REQUIRE(object_is(executable, EXECUTABLE), INVALID_VALUE);
-    return upload(executable);
-}
-
-static bool only_spins(const struct node *node) {
-    return node && node->command.kind == KERNEL && !node->command.meeting.counter;
-}
-
-TWINS(cuGraphLaunch, , _ptsz, 10000, (struct executable *executable, struct stream *handle), (executable, handle)) {
-    LOCK_STREAM(stream, handle);
-    SPEND(stream->context, launch);
-    REQUIRE(object_is(executable, EXECUTABLE), INVALID_VALUE);
-    TRY(capture_check_stream(stream));
-    REQUIRE(!stream->capture, capture_invalidate(stream->capture, STREAM_CAPTURE_UNSUPPORTED));
-    EACH_NODE(node, executable->graph) {
-        if (node->command.kind != ALLOCATE || !node->command.allocation->resident) continue;
-        REQUIRE(executable->auto_free, INVALID_VALUE);
-        graph_memory_set_resident(node->command.allocation, false);
-    }
-    TRY(upload(executable));
-    EACH_NODE(node, executable->graph) {
-        struct command command = node->command; /* a run of kernels is one entry, so a large graph does not block */
-        for (; only_spins(node) && only_spins(node->next); node = node->next)
-            command.nanoseconds += node->next->command.nanoseconds;
-        TRY(queue_run(stream, &command));
-    }
-    stream_end_launch(stream);
     return SUCCESS;
 }

@@ -1,4 +1,4 @@
-/* Modules and kernel launches. Any image loads and has every kernel; two names mean something:
+/* Kernel launches, of a CUfunction or a CUkernel. Two names mean something:
  *
  *   spin(uint64 nanoseconds)
  *   meet(uint64 nanoseconds, uint32 *counter, uint32 target)   adds 1 to the counter, which is in host memory,
@@ -8,29 +8,11 @@
  */
 #include "driver.h"
 
-#include <stdio.h>
 #include <string.h>
 
 enum { SHORTEST_KERNEL = 1000, OTHER_KERNEL = 5000 /* nanoseconds */, MOST_THREADS = 1024 };
 enum { EXTRA_END, EXTRA_BUFFER, EXTRA_SIZE };
 enum { PROGRAMMATIC_STREAM_SERIALIZATION = 6 };
-
-struct arguments {
-    uint64_t nanoseconds;
-    uint32_t *counter, target;
-};
-
-struct module {
-    struct object object;
-};
-
-struct function {
-    struct object object;
-    struct module *module;
-    enum { OTHER, SPIN, MEET } behaviour;
-    char name[64];
-    struct arguments preset; /* by cuParamSetv, for the oldest launch calls */
-};
 
 struct launch_attribute {
     int id, padding, value, rest[15];
@@ -50,74 +32,7 @@ struct device_launch {
     void **arguments;
 };
 
-static CUresult load(struct module **module, const void *image) {
-    REQUIRE(module && image, INVALID_VALUE);
-    *module = object_new(MODULE, sizeof **module);
-    return SUCCESS;
-}
-
-API(cuModuleLoadData, , 2000, struct module **module, const void *image) {
-    LOCK_CONTEXT(context);
-    locked_drain(context);
-    return load(module, image);
-}
-
-API(cuModuleLoad, , 2000, struct module **module, const char *path) { return cuModuleLoadData(module, path); }
-API(cuModuleLoadFatBinary, , 2000, struct module **module, const void *image) { return cuModuleLoadData(module, image); }
-
-API(cuModuleLoadDataEx, , 2010, struct module **module, const void *image, unsigned count, void *options,
-    void **values) {
-    return cuModuleLoadData(module, image);
-}
-
-API(cuModuleUnload, , 2000, struct module *module) {
-    ENTER;
-    REQUIRE(object_is(module, MODULE), INVALID_HANDLE);
-    EACH(struct function, function, FUNCTION) if (function->module == module) object_destroy(function);
-    object_destroy(module);
-    return SUCCESS;
-}
-
-API(cuModuleGetFunction, , 2000, struct function **function, struct module *module, const char *name) {
-    ENTER;
-    REQUIRE(object_is(module, MODULE), INVALID_HANDLE);
-    REQUIRE(function && name, INVALID_VALUE);
-    *function = object_new(FUNCTION, sizeof **function);
-    (*function)->module = module;
-    bool meets = !strcmp(name, "meet") || !strcmp(name, "ncclMeet");
-    (*function)->behaviour = !strcmp(name, "spin") ? SPIN : meets ? MEET : OTHER;
-    snprintf((*function)->name, sizeof(*function)->name, "%s", name);
-    return SUCCESS;
-}
-
-API(cuFuncGetName, , 12030, const char **name, struct function *function) {
-    ENTER;
-    REQUIRE(name && object_is(function, FUNCTION), INVALID_VALUE);
-    *name = function->name;
-    return SUCCESS;
-}
-
-/* Libraries and their kernels are modules and functions that need no context. */
-API(cuLibraryLoadData, , 12000, struct module **library, const void *image, void *jit_options, void **jit_values,
-    unsigned jit_count, void *options, void **values, unsigned count) {
-    ENTER;
-    return load(library, image);
-}
-
-API(cuLibraryUnload, , 12000, struct module *library) { return cuModuleUnload(library); }
-
-API(cuLibraryGetKernel, , 12000, struct function **kernel, struct module *library, const char *name) {
-    return cuModuleGetFunction(kernel, library, name);
-}
-
-API(cuKernelGetFunction, , 12000, struct function **function, struct function *kernel) {
-    REQUIRE(function && object_is(kernel, FUNCTION), INVALID_HANDLE);
-    *function = kernel;
-    return SUCCESS;
-}
-
-static CUresult read_arguments(const struct kernel_parameters *parameters, struct arguments *arguments) {
-    bool meets = parameters->function->behaviour == MEET;
+static CUresult read_arguments(const struct kernel_parameters *parameters, bool meets, struct arguments *arguments) {
     if (parameters->arguments) {
         memcpy(&arguments->nanoseconds, parameters->arguments[0], sizeof arguments->nanoseconds);
         if (meets) memcpy(&arguments->counter, parameters->arguments[1], sizeof arguments->counter);
@@ -132,24 +47,35 @@ static CUresult read_arguments(const struct kernel_parameters *parameters, struc
     return INVALID_VALUE;
 }
 
-CUresult kernel_command(const struct kernel_parameters *parameters, struct command *command) {
+CUresult kernel_command(const struct kernel_parameters *parameters, struct context *context, struct command *command) {
     const unsigned *grid = parameters->grid, *block = parameters->block;
     uint64_t threads = (uint64_t)block[0] * block[1] * block[2];
-    REQUIRE(object_is(parameters->function, FUNCTION), INVALID_HANDLE);
+    struct function *function = parameters->function;
+    REQUIRE(object_is(function, FUNCTION) || object_is(function, LIBRARY_KERNEL), INVALID_HANDLE);
     REQUIRE(grid[0] && grid[1] && grid[2] && threads && threads <= MOST_THREADS, INVALID_VALUE);
     struct arguments arguments = {.nanoseconds = OTHER_KERNEL};
-    if (parameters->function->behaviour != OTHER) TRY(read_arguments(parameters, &arguments));
-    REQUIRE(parameters->function->behaviour != MEET || arguments.counter, INVALID_VALUE);
+    bool meets = !strcmp(function->name, "meet") || !strcmp(function->name, "ncclMeet");
+    if (meets || !strcmp(function->name, "spin")) TRY(read_arguments(parameters, meets, &arguments));
+    REQUIRE(!meets || arguments.counter, INVALID_VALUE);
     *command = (struct command){KERNEL, MAX(arguments.nanoseconds, (uint64_t)SHORTEST_KERNEL),
-                                .meeting = {arguments.counter, arguments.target}};
+                                .meeting = {arguments.counter, arguments.target}, .function = function,
+                                .context = context};
     return SUCCESS;
+}
+
+CUresult kernel_prepare(struct function *handle, struct context *context) {
+    struct function *function;
+    TRY(function_load(handle, context, &function));
+    return stack_grow(context, function->local_bytes);
 }
 
 static CUresult launch(bool per_thread, struct stream *handle, struct kernel_parameters parameters, bool overlaps) {
     LOCK_STREAM(stream, handle);
     SPEND(stream->context, launch);
     struct command command;
-    TRY(kernel_command(&parameters, &command));
+    TRY(kernel_command(&parameters, stream->context, &command));
+    if (!stream->capture) TRY(kernel_prepare(parameters.function, stream->context));
+    REQUIRE(object_is(stream, STREAM), INVALID_HANDLE);
     command.overlaps = overlaps;
     TRY(stream_submit(stream, command));
     stream_end_launch(stream);

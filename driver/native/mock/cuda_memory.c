@@ -61,6 +61,7 @@ CUresult allocation_free(struct allocation *allocation) {
         return SUCCESS;
     }
     if (allocation->source == PLAIN) give(allocation->context, allocation->size);
+    if (allocation->source == MANAGED) device_add_managed(allocation->context->device, -round_up(allocation->size, PAGE));
     if (allocation->source == POOLED) pool_release(allocation);
     allocation_destroy(allocation);
     return SUCCESS;
@@ -70,17 +71,19 @@ void memory_forget_context(struct context *context) {
     EACH(struct allocation, allocation, ALLOCATION) if (allocation->context == context) allocation_free(allocation);
 }
 
-/* Managed memory reaches the GPU when a kernel touches it, and the mock's kernels touch nothing. */
+/* Managed memory counts as touched at once, so as much of it as fits is on the GPU. */
 static CUresult allocate(void **address, enum source source, uint64_t size, int map_flags) {
     LOCK_CONTEXT(context);
     REQUIRE(address && size, INVALID_VALUE);
     TRY(capture_check_unsafe_call());
+    context = context->owner;
     if (source == PLAIN) TRY(take(context, size));
     struct allocation *allocation = allocation_new(source, size, map_flags);
     if (!allocation) {
         if (source == PLAIN) give(context, size);
         return OUT_OF_MEMORY;
     }
+    if (source == MANAGED) device_add_managed(context->device, round_up(size, PAGE));
     allocation->context = context;
     allocation->ordinal = context->ordinal;
     *address = allocation->address;
@@ -120,8 +123,8 @@ API(cuMemFree, _v2, 3020, uintptr_t address) {
         allocation = allocation_at(address);
     }
     REQUIRE(allocation && (uintptr_t)allocation->address == address, INVALID_VALUE);
-    REQUIRE(allocation->source != HOST && allocation->source != REGISTERED && allocation->source != RESERVED,
-            INVALID_VALUE);
+    enum source source = allocation->source;
+    REQUIRE(source != HOST && source != REGISTERED && source != RESERVED && source != VARIABLE, INVALID_VALUE);
     return allocation_free(allocation);
 }
 
@@ -199,7 +202,7 @@ API(cuMemHostRegister, _v2, 6050, void *address, size_t size, unsigned flags) {
     REQUIRE(address && size, INVALID_VALUE);
     REQUIRE(!allocation_at((uintptr_t)address), HOST_MEMORY_ALREADY_REGISTERED);
     struct allocation *allocation = object_new(ALLOCATION, sizeof *allocation);
-    *allocation = (struct allocation){allocation->object, REGISTERED, address, size, .context = context,
+    *allocation = (struct allocation){allocation->object, REGISTERED, address, size, .context = context->owner,
                                       .ordinal = context->ordinal};
     return SUCCESS;
 }

@@ -1,65 +1,67 @@
-/* Stream-ordered and graph memory. Both take more from the GPU than is asked for, and keep it after a free: a pool
- * until a synchronisation finds it over its release threshold, graphs until they are trimmed.
+/* Stream-ordered memory. A pool takes more from the GPU than is asked for, and keeps it after a free until a
+ * synchronisation finds it over its release threshold.
  */
 #include "driver.h"
 
-#define CHUNK (32 * MIB)
+#include <stdlib.h>
+#include <unistd.h>
 
 enum { ALIGNMENT = 512 };
 enum { RELEASE_THRESHOLD = 4, RESERVED_NOW, RESERVED_MOST, USED_NOW, USED_MOST, LOCATION_ID = 11, LOCATION_TYPE };
-enum { GRAPH_USED_NOW, GRAPH_USED_MOST, GRAPH_RESERVED_NOW, GRAPH_RESERVED_MOST };
-
-struct reserve {
-    struct device *device; /* NULL on the host */
-    uint64_t used, reserved, most_used, most_reserved;
-};
 
 struct pool {
     struct object object;
     struct reserve reserve;
+    struct block *blocks;
     int ordinal;
     uint64_t threshold, most;
     bool destroyed; /* it lingers while allocations do */
 };
 
 static struct pool *default_pools[MOST_DEVICES], *current_pools[MOST_DEVICES];
-static struct reserve graph_reserves[MOST_DEVICES];
 
-static CUresult grow(struct reserve *reserve, uint64_t more) {
-    REQUIRE(more < (uint64_t)1 << 60, OUT_OF_MEMORY);
-    uint64_t needed = round_up(reserve->used + more, CHUNK);
-    if (needed <= reserve->reserved) return SUCCESS;
-    if (reserve->device && !device_take(reserve->device, needed - reserve->reserved)) {
-        pools_trim(true);
-        REQUIRE(device_take(reserve->device, needed - reserve->reserved), OUT_OF_MEMORY);
-    }
-    reserve->reserved = needed;
-    reserve->most_reserved = MAX(reserve->most_reserved, needed);
-    return SUCCESS;
+void reserve_set(struct reserve *reserve, uint64_t reserved) {
+    reserve->reserved = reserved;
+    reserve->most_reserved = MAX(reserve->most_reserved, reserved);
 }
 
-static void use(struct reserve *reserve, int64_t change) {
+void reserve_use(struct reserve *reserve, int64_t change) {
     reserve->used += change;
     reserve->most_used = MAX(reserve->most_used, reserve->used);
 }
 
-static void trim(struct reserve *reserve, uint64_t keep) {
-    uint64_t kept = MIN(reserve->reserved, round_up(MAX(keep, reserve->used), CHUNK));
+void reserve_trim(struct reserve *reserve, uint64_t keep) {
+    uint64_t kept = MIN(reserve->reserved, round_up(keep, CHUNK));
     if (reserve->device) device_give(reserve->device, reserve->reserved - kept);
     reserve->reserved = kept;
 }
 
-void pools_trim(bool all) { EACH(struct pool, pool, POOL) trim(&pool->reserve, all ? 0 : pool->threshold); }
+static void trim(struct pool *pool, uint64_t keep) {
+    uint64_t needed = blocks_needed(pool->blocks);
+    reserve_trim(&pool->reserve, MAX(keep, needed));
+}
 
 static void collect(struct pool *pool) {
     if (!pool->destroyed) return;
-    trim(&pool->reserve, 0);
-    if (!pool->reserve.used) object_destroy(pool);
+    blocks_observe(&pool->blocks);
+    trim(pool, 0);
+    if (!pool->blocks) object_destroy(pool);
 }
 
+void pools_trim(bool all) {
+    EACH(struct pool, pool, POOL) {
+        blocks_observe(&pool->blocks);
+        trim(pool, all ? 0 : pool->threshold);
+        collect(pool);
+    }
+}
+
+/* A block that was freed in a stream stays until that is observed. */
 void pool_release(struct allocation *allocation) {
-    use(&allocation->pool->reserve, -round_up(allocation->size, ALIGNMENT));
-    collect(allocation->pool);
+    struct pool *pool = allocation->pool;
+    reserve_use(&pool->reserve, -allocation->block->size);
+    if (!allocation->block->freed_in) blocks_remove(&pool->blocks, allocation->block);
+    collect(pool);
 }
 
 static struct pool *pool_new(int ordinal) {
@@ -136,13 +138,15 @@ API(cuMemPoolDestroy, , 11020, struct pool *pool) {
 
 API(cuMemPoolTrimTo, , 11020, struct pool *pool, size_t keep) {
     LOCK_POOL(pool);
-    trim(&pool->reserve, keep);
+    TRY(capture_check_unsafe_call());
+    trim(pool, keep);
     return SUCCESS;
 }
 
 API(cuMemPoolSetAttribute, , 11020, struct pool *pool, int attribute, void *value) {
     LOCK_POOL(pool);
     REQUIRE(value, INVALID_VALUE);
+    TRY(capture_check_unsafe_call());
     switch (attribute) {
     case RELEASE_THRESHOLD: pool->threshold = *(uint64_t *)value; return SUCCESS;
     case RESERVED_MOST: pool->reserve.most_reserved = pool->reserve.reserved; return SUCCESS;
@@ -154,6 +158,7 @@ API(cuMemPoolSetAttribute, , 11020, struct pool *pool, int attribute, void *valu
 API(cuMemPoolGetAttribute, , 11020, struct pool *pool, int attribute, void *value) {
     LOCK_POOL(pool);
     REQUIRE(value, INVALID_VALUE);
+    TRY(capture_check_unsafe_call());
     switch (attribute) {
     case 1 ... RELEASE_THRESHOLD - 1: *(int *)value = 1; break;
     case RELEASE_THRESHOLD: *(uint64_t *)value = pool->threshold; break;
@@ -166,6 +171,49 @@ API(cuMemPoolGetAttribute, , 11020, struct pool *pool, int attribute, void *valu
     default: return INVALID_VALUE;
     }
     return SUCCESS;
+}
+
+static bool grow(struct reserve *reserve, uint64_t needed) {
+    if (needed <= reserve->reserved) return true;
+    if (reserve->device && !device_take(reserve->device, needed - reserve->reserved)) return false;
+    reserve_set(reserve, needed);
+    return true;
+}
+
+/* Makes the stream wait for every free that is still pending, so that it may reuse their blocks. */
+static CUresult follow_frees(struct pool *pool, struct stream *stream, struct placement placement, struct block **added) {
+    struct block *pending = NULL;
+    for (struct block **link = &pool->blocks, *block; (block = *link);) {
+        if (!block->freed_in) {
+            link = &block->next;
+            continue;
+        }
+        *link = block->next;
+        block->next = pending;
+        pending = block;
+    }
+    *added = blocks_add(&pool->blocks, placement); /* first, since waiting for room in the stream lets others in */
+    CUresult result = SUCCESS;
+    for (struct block *block; (block = pending); free(block)) {
+        if (!result && !(result = queue_open(stream))) queue_follow(stream, block->freed_at);
+        pending = block->next;
+    }
+    if (result) blocks_remove(&pool->blocks, *added);
+    return result;
+}
+
+/* A pool grows while the GPU has room. Only on a full one does it take a block whose free is pending elsewhere. */
+static CUresult take_block(struct pool *pool, uint64_t bytes, struct stream *stream, struct block **block) {
+    for (int attempt = 0; attempt < 2; attempt++) {
+        struct placement placement = blocks_place(pool->blocks, bytes, stream->id);
+        if (grow(&pool->reserve, placement.needed)) {
+            *block = blocks_add(&pool->blocks, placement);
+            return SUCCESS;
+        }
+        pools_trim(true);
+    }
+    struct placement placement = blocks_place(pool->blocks, bytes, 0);
+    return grow(&pool->reserve, placement.needed) ? follow_frees(pool, stream, placement, block) : OUT_OF_MEMORY;
 }
 
 /* Under capture it becomes a node, and takes no memory until the graph is uploaded or launched. */
@@ -182,12 +230,17 @@ static CUresult allocate(void **address, uint64_t size, struct pool *pool, struc
         TRY(stream_submit(stream, (struct command){ALLOCATE, .allocation = allocation}));
     } else {
         uint64_t bytes = round_up(size, ALIGNMENT);
+        TRY(capture_check_unsafe_call());
         REQUIRE(!pool->most || bytes <= pool->most - pool->reserve.used, OUT_OF_MEMORY);
-        TRY(grow(&pool->reserve, bytes));
         REQUIRE(allocation = allocation_new(POOLED, size, 0), OUT_OF_MEMORY);
+        CUresult result = take_block(pool, bytes, stream, &allocation->block);
+        if (result) {
+            allocation_destroy(allocation);
+            return result;
+        }
         allocation->pool = pool;
         allocation->ordinal = pool->ordinal;
-        use(&pool->reserve, bytes);
+        reserve_use(&pool->reserve, bytes);
     }
     *address = allocation->address;
     return SUCCESS;
@@ -218,60 +271,31 @@ TWINS(cuMemFreeAsync, , _ptsz, 11020, (uintptr_t address, struct stream *handle)
         return stream_submit(stream, (struct command){RELEASE, .allocation = allocation});
     }
     REQUIRE(source == PLAIN || source == POOLED || source == GRAPH_OWNED || source == IMPORTED, INVALID_VALUE);
-    return allocation_free(allocation);
-}
-
-CUresult graph_memory_new(int ordinal, uint64_t size, struct allocation **allocation) {
-    REQUIRE(ordinal >= 0 && size, INVALID_VALUE);
-    TRY(device_at(ordinal, &graph_reserves[ordinal].device));
-    REQUIRE(*allocation = allocation_new(GRAPH_OWNED, size, 0), OUT_OF_MEMORY);
-    (*allocation)->ordinal = ordinal;
-    return SUCCESS;
-}
-
-CUresult graph_memory_reserve(int ordinal, uint64_t more) { return grow(&graph_reserves[ordinal], more); }
-
-void graph_memory_set_resident(struct allocation *allocation, bool resident) {
-    if (allocation->resident != resident)
-        use(&graph_reserves[allocation->ordinal], resident ? allocation->size : -allocation->size);
-    allocation->resident = resident;
-}
-
-API(cuDeviceGraphMemTrim, , 11040, int ordinal) {
-    ENTER;
-    struct device *device;
-    TRY(device_at(ordinal, &device));
-    trim(&graph_reserves[ordinal], 0);
-    return SUCCESS;
-}
-
-API(cuDeviceGetGraphMemAttribute, , 11040, int ordinal, int attribute, uint64_t *value) {
-    ENTER;
-    struct device *device;
-    TRY(device_at(ordinal, &device));
-    REQUIRE(value, INVALID_VALUE);
-    switch (attribute) {
-    case GRAPH_USED_NOW: *value = graph_reserves[ordinal].used; break;
-    case GRAPH_USED_MOST: *value = graph_reserves[ordinal].most_used; break;
-    case GRAPH_RESERVED_NOW: *value = graph_reserves[ordinal].reserved; break;
-    case GRAPH_RESERVED_MOST: *value = graph_reserves[ordinal].most_reserved; break;
-    default: return INVALID_VALUE;
+    if (source == POOLED) {
+        allocation->block->freed_in = stream->id;
+        allocation->block->freed_at = stream->tail;
     }
-    return SUCCESS;
+    return allocation_free(allocation);
 }
 
 /* An imported pool cannot be allocated from on hardware; here it only names where imported pointers come from. */
 
 API(cuMemPoolExportToShareableHandle, , 11020, int *descriptor, struct pool *pool, int type, uint64_t flags) {
     ENTER;
-    return is_pool(pool) ? share_size(0, descriptor) : INVALID_VALUE;
+    int file = -1;
+    REQUIRE(is_pool(pool), INVALID_VALUE);
+    CUresult result = share_export(&file, NULL, 0, descriptor);
+    if (file >= 0) close(file);
+    return result;
 }
 
 API(cuMemPoolImportFromShareableHandle, , 11020, struct pool **pool, void *descriptor, int type, uint64_t flags) {
     ENTER;
     uint64_t size;
     REQUIRE(pool, INVALID_VALUE);
-    TRY(shared_size(descriptor, &size));
+    int ordinal, hold;
+    TRY(share_import(descriptor, &size, &ordinal, &hold));
+    close(hold);
     *pool = pool_new(-1);
     return SUCCESS;
 }

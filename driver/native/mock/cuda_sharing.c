@@ -1,15 +1,32 @@
 /* Memory of another process. It stays on the exporter's account, and the importer gets a range of the same size.
  * The contents are not shared.
+ *
+ * Each exported descriptor holds a shared lock on its file, and each importer keeps a copy of the descriptor. So the
+ * exporter can lock the file only when the last of them has been closed, in whatever process.
  */
 #include "driver.h"
 
+#include <fcntl.h>
+#include <linux/memfd.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/file.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
-#define SEAL 0x6d6f636b69706331
+#define SEAL 0x6d6f636b69706332
 
 struct exported {
-    uint64_t seal, size, exporter, unused[5];
+    uint64_t seal, size, exporter;
+    uint8_t uuid[16];
+    uint64_t on_device, unused[2];
+};
+
+struct lingering {
+    int file;
+    struct device *device;
+    uint64_t size;
 };
 
 /* Differs between processes whatever their pid namespaces. */
@@ -18,26 +35,57 @@ static uint64_t process_mark(void) {
     return mark ?: (mark = now_ns());
 }
 
-CUresult share_size(uint64_t size, int *descriptor) {
-    struct exported exported = {SEAL, .size = size};
-    REQUIRE(descriptor, INVALID_VALUE);
-    *descriptor = syscall(SYS_memfd_create, "gpuslice-mock", 0);
-    return write(*descriptor, &exported, sizeof exported) == sizeof exported ? SUCCESS : OUT_OF_MEMORY;
+static struct exported description(const struct device *device, uint64_t size) {
+    struct exported exported = {SEAL, size, process_mark(), .on_device = device != NULL};
+    if (device) memcpy(exported.uuid, device->gpu->facts.uuid, sizeof exported.uuid);
+    return exported;
 }
 
-CUresult shared_size(void *descriptor, uint64_t *size) {
+CUresult share_export(int *file, struct device *device, uint64_t size, int *descriptor) {
+    struct exported exported = description(device, size);
+    REQUIRE(descriptor, INVALID_VALUE);
+    if (*file < 0) *file = syscall(SYS_memfd_create, "gpuslice-mock", MFD_CLOEXEC);
+    REQUIRE(pwrite(*file, &exported, sizeof exported, 0) == sizeof exported, OUT_OF_MEMORY);
+    char path[32];
+    snprintf(path, sizeof path, "/proc/self/fd/%d", *file);
+    REQUIRE((*descriptor = open(path, O_RDONLY | O_CLOEXEC)) >= 0, OUT_OF_MEMORY);
+    flock(*descriptor, LOCK_SH);
+    return SUCCESS;
+}
+
+CUresult share_import(void *descriptor, uint64_t *size, int *ordinal, int *hold) {
     struct exported exported;
     REQUIRE(pread((intptr_t)descriptor, &exported, sizeof exported, 0) == sizeof exported && exported.seal == SEAL,
             INVALID_VALUE);
+    REQUIRE((*hold = fcntl((intptr_t)descriptor, F_DUPFD_CLOEXEC, 0)) >= 0, OUT_OF_MEMORY);
     *size = exported.size;
+    *ordinal = exported.on_device ? uuid_ordinal(exported.uuid, 0) : -1;
     return SUCCESS;
+}
+
+static void *give_back(void *argument) {
+    struct lingering *memory = argument;
+    flock(memory->file, LOCK_EX);
+    close(memory->file);
+    if (memory->device) device_give(memory->device, memory->size);
+    free(memory);
+    return NULL;
+}
+
+void share_end(int file, struct device *device, uint64_t size) {
+    struct lingering *memory = malloc(sizeof *memory);
+    *memory = (struct lingering){file, device, size};
+    if (flock(file, LOCK_EX | LOCK_NB)) thread_start(give_back, memory);
+    else give_back(memory);
 }
 
 static CUresult export(struct exported *exported, uintptr_t address, enum source source) {
     ENTER;
     struct allocation *allocation = allocation_at(address);
+    struct device *device = NULL;
     REQUIRE(exported && allocation && allocation->source == source, INVALID_VALUE);
-    *exported = (struct exported){SEAL, allocation->size, .exporter = process_mark()};
+    if (allocation->ordinal >= 0) TRY(device_at(allocation->ordinal, &device));
+    *exported = description(device, allocation->size);
     return SUCCESS;
 }
 
@@ -47,8 +95,8 @@ static CUresult import(void **address, const struct exported *exported) {
     REQUIRE(exported->exporter != process_mark(), INVALID_CONTEXT);
     struct allocation *allocation = allocation_new(IMPORTED, exported->size, 0);
     REQUIRE(allocation, OUT_OF_MEMORY);
-    allocation->context = context;
-    allocation->ordinal = context->ordinal;
+    allocation->context = context->owner;
+    allocation->ordinal = exported->on_device ? uuid_ordinal(exported->uuid, context->ordinal) : -1;
     *address = allocation->address;
     return SUCCESS;
 }

@@ -120,8 +120,11 @@ TWINS(cuStreamGetCtx, , _ptsz, 9020, (struct stream *handle, struct context **co
 
 TWINS(cuStreamGetCtx, _v2, _ptsz, 12050, (struct stream *handle, struct context **context, void **green),
       (handle, context, green)) {
-    if (green) *green = NULL;
-    return cuStreamGetCtx_body(per_thread, handle, context);
+    ENTER_STREAM(stream, handle);
+    REQUIRE(context, INVALID_VALUE);
+    *context = stream->context->owner;
+    if (green) *green = stream->context->green;
+    return SUCCESS;
 }
 
 TWINS(cuStreamGetDevice, , _ptsz, 12080, (struct stream *handle, int *ordinal), (handle, ordinal)) {

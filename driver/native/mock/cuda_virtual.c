@@ -1,9 +1,10 @@
 /* Virtual memory management. Physical memory belongs to no context, and lives until it is both released and
- * unmapped, in either order.
+ * unmapped, in either order. If it was exported, it also outlasts every descriptor and every import.
  */
 #include "driver.h"
 
 #include <sys/mman.h>
+#include <unistd.h>
 
 struct properties {
     int type, handle_types;
@@ -18,6 +19,7 @@ struct physical {
     struct device *device; /* NULL if it costs this process no device memory */
     uint64_t size;
     int handles, mappings;
+    int file, hold; /* through which it was exported, and imported; or -1 */
 };
 
 struct mapping {
@@ -31,13 +33,15 @@ static bool is_held(const struct physical *physical) { return object_is(physical
 
 static void collect(struct physical *physical) {
     if (physical->handles || physical->mappings) return;
-    if (physical->device) device_give(physical->device, physical->size);
+    if (physical->hold >= 0) close(physical->hold);
+    if (physical->file >= 0) share_end(physical->file, physical->device, physical->size);
+    else if (physical->device) device_give(physical->device, physical->size);
     object_destroy(physical);
 }
 
 static struct physical *physical_new(struct properties properties, struct device *device, uint64_t size) {
     struct physical *physical = object_new(PHYSICAL, sizeof *physical);
-    *physical = (struct physical){physical->object, properties, device, size, .handles = 1};
+    *physical = (struct physical){physical->object, properties, device, size, .handles = 1, .file = -1, .hold = -1};
     return physical;
 }
 
@@ -159,14 +163,18 @@ API(cuMemSetAccess, , 10020, uintptr_t address, size_t size, const void *access,
 API(cuMemExportToShareableHandle, , 10020, int *descriptor, struct physical *physical, int type, uint64_t flags) {
     ENTER;
     REQUIRE(is_held(physical) && physical->properties.handle_types & type, INVALID_VALUE);
-    return share_size(physical->size, descriptor);
+    REQUIRE(physical->hold < 0, INVALID_VALUE); /* an import cannot be exported again */
+    return share_export(&physical->file, physical->device, physical->size, descriptor);
 }
 
 API(cuMemImportFromShareableHandle, , 10020, struct physical **physical, void *descriptor, int type) {
     ENTER;
     uint64_t size;
     REQUIRE(physical, INVALID_VALUE);
-    TRY(shared_size(descriptor, &size));
-    *physical = physical_new((struct properties){1, type, .location = {ON_DEVICE, 0}}, NULL, size);
+    int ordinal, hold;
+    TRY(share_import(descriptor, &size, &ordinal, &hold));
+    struct location location = {ordinal < 0 ? ON_HOST : ON_DEVICE, MAX(ordinal, 0)};
+    *physical = physical_new((struct properties){1, type, .location = location}, NULL, size);
+    (*physical)->hold = hold;
     return SUCCESS;
 }

@@ -246,11 +246,19 @@ void device_give(struct device *device, uint64_t bytes) {
     device_leave(device);
 }
 
-uint64_t device_used(struct device *device) {
-    device_enter(device, true);
-    uint64_t bytes = used(device->gpu);
+void device_add_managed(struct device *device, int64_t bytes) {
+    device_enter(device, false);
+    device->client->managed_memory += bytes;
     device_leave(device);
-    return bytes;
+}
+
+uint64_t device_used(struct device *device) {
+    const struct gpu *gpu = device->gpu;
+    device_enter(device, true);
+    uint64_t bytes = used(gpu);
+    for (int i = 0; i < MOST_CLIENTS; i++) bytes += gpu->clients[i].managed_memory;
+    device_leave(device);
+    return MIN(bytes, gpu->facts.memory - gpu->facts.reserved);
 }
 
 int device_clients(struct device *device, struct sighting seen[MOST_CLIENTS]) {

@@ -94,6 +94,7 @@ struct client {
     uint32_t serial;
     uint64_t memory;
     uint64_t graphics_memory; /* the part of `memory` that it holds for drawing */
+    uint64_t managed_memory;  /* not part of `memory`: it fills what is free, and gives way to any allocation */
 };
 
 #define TURN_WAITING (1u << 31)
@@ -160,6 +161,7 @@ void device_enter(struct device *device, bool exact);
 void device_leave(struct device *device);
 bool device_take(struct device *device, uint64_t bytes);
 void device_give(struct device *device, uint64_t bytes);
+void device_add_managed(struct device *device, int64_t bytes);
 uint64_t device_used(struct device *device);
 /* The live clients, with pids as this process sees them (0 if it cannot). */
 int device_clients(struct device *device, struct sighting seen[MOST_CLIENTS]);

@@ -19,7 +19,8 @@
 
 #define CUDA_ERRORS(X) \
     X(INVALID_VALUE, 1) X(OUT_OF_MEMORY, 2) X(NOT_INITIALIZED, 3) X(NO_DEVICE, 100) X(INVALID_DEVICE, 101) \
-    X(INVALID_CONTEXT, 201) X(INVALID_HANDLE, 400) X(ILLEGAL_STATE, 401) X(NOT_FOUND, 500) X(NOT_READY, 600) \
+    X(INVALID_CONTEXT, 201) X(UNSUPPORTED_LIMIT, 215) X(FILE_NOT_FOUND, 301) X(INVALID_HANDLE, 400) \
+    X(ILLEGAL_STATE, 401) X(NOT_FOUND, 500) X(NOT_READY, 600) \
     X(CONTEXT_IS_DESTROYED, 709) X(HOST_MEMORY_ALREADY_REGISTERED, 712) X(HOST_MEMORY_NOT_REGISTERED, 713) \
     X(NOT_PERMITTED, 800) X(NOT_SUPPORTED, 801) X(STREAM_CAPTURE_UNSUPPORTED, 900) \
     X(STREAM_CAPTURE_INVALIDATED, 901) X(STREAM_CAPTURE_MERGE, 902) X(STREAM_CAPTURE_UNMATCHED, 903) \
@@ -90,8 +91,8 @@ struct offer {
 
 /* Objects */
 
-enum kind { CONTEXT = 1, GREEN, STREAM, EVENT, MODULE, FUNCTION, CAPTURE, GRAPH, NODE, EXECUTABLE, ALLOCATION, POOL,
-            PHYSICAL, MAPPING, ARRAY, KINDS };
+enum kind { CONTEXT = 1, GREEN, STREAM, EVENT, MODULE, FUNCTION, LIBRARY, LIBRARY_KERNEL, CAPTURE, GRAPH, NODE,
+            EXECUTABLE, ALLOCATION, POOL, PHYSICAL, MAPPING, ARRAY, KINDS };
 
 struct object {
     enum kind kind; /* 0 once destroyed */
@@ -107,13 +108,19 @@ extern struct object *newest[KINDS];
     for (type *name = (type *)newest[kind], *name##_next; name && (name##_next = (type *)name->object.older, true); \
          name = name##_next)
 
+enum limit { STACK_SIZE, PRINTF_FIFO_SIZE, MALLOC_HEAP_SIZE, MEMORY_LIMITS, LIMITS = 7 }; /* CUlimit */
+
 struct context {
     struct object object;
     struct device *device;
     int ordinal, queue, references;
     bool primary, active, locked;
     unsigned flags;
+    struct context *owner; /* of its memory, modules and limits: itself, or a green context's primary one */
+    struct green *green;
     uint64_t id, small_bytes;
+    uint64_t code_bytes; /* modules, kernels and executable graphs */
+    uint64_t limits[LIMITS];
     struct stream *legacy;
     uint64_t blocking_tail[LANES];  /* the latest work that the legacy stream must follow */
     uint64_t awaited[LANES][LANES]; /* how far each lane is already ordered after each other */
@@ -161,7 +168,7 @@ struct capture {
     struct graph *graph;
 };
 
-enum source { PLAIN, MANAGED, HOST, REGISTERED, POOLED, GRAPH_OWNED, IMPORTED, RESERVED };
+enum source { PLAIN, MANAGED, HOST, REGISTERED, POOLED, GRAPH_OWNED, IMPORTED, RESERVED, VARIABLE };
 
 struct allocation {
     struct object object;
@@ -171,6 +178,7 @@ struct allocation {
     struct context *context; /* if it dies with one */
     int ordinal;
     struct pool *pool;
+    struct block *block;
     bool resident; /* graph memory: between the launch that allocates it and its free */
 };
 
@@ -195,7 +203,11 @@ struct command {
     enum command_kind kind;
     uint64_t nanoseconds;
     union {
-        struct { uint32_t *counter, target; } meeting; /* a kernel with a counter waits for its peers */
+        struct {
+            struct { uint32_t *counter, target; } meeting; /* a kernel with a counter waits for its peers */
+            struct function *function;
+            struct context *context; /* NULL if there was none when its node was made */
+        };
         struct { void *to; const void *from; size_t bytes; enum copy_engine engine; } copy;
         struct { void *address; uint64_t operand; unsigned comparison; bool wide, writes; } value;
         struct { void *to; uint32_t pattern; size_t bytes; } fill;
@@ -205,6 +217,55 @@ struct command {
         struct graph *child;
     };
     bool overlaps; /* a kernel that may begin before the one ahead of it has ended */
+};
+
+struct node {
+    struct object object;
+    struct command command;
+    struct node *next;
+};
+
+struct graph {
+    struct object object;
+    struct node *first, **last;
+};
+
+#define EACH_NODE(node, graph) for (struct node *node = (graph)->first; node; node = node->next)
+
+/* What the mock reads in a PTX, cubin or fatbin image. Only PTX has symbols. */
+struct image {
+    uint64_t size; /* of its code and its variables */
+    struct symbol {
+        struct symbol *next;
+        bool is_kernel;
+        uint64_t size; /* of a variable, or of a kernel's local arrays */
+        char name[];
+    } *symbols;
+};
+
+/* A CUmodule or a CUlibrary. A library has a module in each context that has needed it, and shares its image. */
+struct module {
+    struct object object;
+    struct image image;
+    struct context *context;
+    struct module *library;
+    struct function *functions;
+    struct variable *variables;
+};
+
+struct arguments {
+    uint64_t nanoseconds;
+    uint32_t *counter, target;
+};
+
+/* A module's CUfunction, or a library's CUkernel. */
+struct function {
+    struct object object;
+    struct module *module;
+    struct function *next;
+    char *name;
+    uint64_t local_bytes;
+    struct arguments preset; /* by cuParamSetv, for the oldest launch calls */
 };
 
 struct kernel_parameters {
@@ -227,6 +288,8 @@ void driver_leave(CUresult *refusal);
 uint64_t new_id(void);
 uint64_t thread_id(void);
 CUresult device_at(int ordinal, struct device **device);
+/* The ordinal of the GPU with this UUID, or `otherwise` if the process does not see it. */
+int uuid_ordinal(const uint8_t uuid[16], int otherwise);
 /* The ordinal of the GPU that a location names, or -1 for the host. */
 CUresult location_ordinal(struct location location, int *ordinal);
 
@@ -236,7 +299,21 @@ CUresult context_current(struct context **context);
 CUresult context_resolve(struct context *handle, struct context **context);
 /* The current context if it is on this GPU, or else the GPU's primary one. NULL if neither is active. */
 struct context *context_on(int ordinal);
+/* Waits for the context's work, and for that of its green contexts. */
 void context_drain(struct context *context);
+/* With an `owner`, it becomes a green context of that primary one. */
+CUresult context_activate(struct context *context, int ordinal, struct context *owner);
+void context_deactivate(struct context *context);
+CUresult primary_retain(int ordinal, struct context **context);
+CUresult primary_release(struct context *context);
+
+/* cuda_limit.c: memory that the driver takes by itself. It goes to the context's owner. */
+void limits_start(struct context *context);
+void limits_end(struct context *context);
+/* May wait, with the context's lock. */
+CUresult stack_grow(struct context *context, uint64_t bytes);
+CUresult code_take(struct context *context, uint64_t bytes);
+void code_give(struct context *context, uint64_t bytes);
 
 /* cuda_lock.c. Each lets go of the driver's mutex if it has to wait. */
 /* Returns once no other thread holds the context's lock, and says whether it had to wait. NULL has no lock. */
@@ -258,6 +335,7 @@ CUresult queue_run(struct stream *stream, const struct command *command);
 /* cuda_callback.c: a driver thread runs `command`, or awaits `point`, and then lets the stream go on. */
 void callback_add(struct stream *stream, const struct command *command, struct point point);
 void callbacks_stop(struct context *context);
+void thread_start(void *(*function)(void *), void *argument);
 
 /* cuda_stream.c */
 struct stream *stream_new(struct context *context, bool blocking);
@@ -282,12 +360,27 @@ CUresult capture_invalidate(struct capture *capture, CUresult reason);
 CUresult capture_join(struct stream *stream, struct event *event);
 void capture_abandon(struct stream *stream);
 
+/* cuda_image.c */
+struct image image_read(const void *bytes);
+CUresult image_read_file(const char *path, struct image *image);
+const struct symbol *image_find(const struct image *image, const char *name, bool is_kernel);
+void image_free(struct image *image);
+
+/* cuda_module.c. Loading waits for the context's work with its lock, so the caller has been through `lock_wait`. */
+/* The CUfunction that a CUfunction or a CUkernel stands for in the context. */
+CUresult function_load(struct function *handle, struct context *context, struct function **function);
+void modules_forget_context(struct context *context);
+
 /* cuda_launch.c */
-CUresult kernel_command(const struct kernel_parameters *parameters, struct command *command);
+CUresult kernel_command(const struct kernel_parameters *parameters, struct context *context, struct command *command);
+/* Loads the kernel and grows the stack for it, as `function_load` does. */
+CUresult kernel_prepare(struct function *handle, struct context *context);
 
 /* cuda_graph.c */
 struct graph *graph_new(void);
 struct node *graph_add(struct graph *graph, struct command command);
+/* Adds the nodes of `graph` to `into`, with child graphs spelt out. */
+struct graph *graph_flatten(struct graph *into, const struct graph *graph);
 void graph_destroy(struct graph *graph);
 
 /* cuda_memory.c */
@@ -300,9 +393,39 @@ CUresult allocation_free(struct allocation *allocation);
 void memory_forget_context(struct context *context);
 
 /* cuda_pool.c */
+/* What a pool, or a GPU's graphs, have taken from the GPU and handed out. */
+struct reserve {
+    struct device *device; /* NULL on the host */
+    uint64_t used, reserved, most_used, most_reserved;
+};
+/* The caller has taken the difference from the GPU. */
+void reserve_set(struct reserve *reserve, uint64_t reserved);
+void reserve_use(struct reserve *reserve, int64_t change);
+void reserve_trim(struct reserve *reserve, uint64_t keep);
 void pool_release(struct allocation *allocation);
-/* Gives back what pools hold beyond their release threshold, or with `all`, beyond what is in use. */
+/* Observes the frees that have completed. Then gives back what pools hold beyond their release threshold, or with
+ * `all`, beyond what is in use. */
 void pools_trim(bool all);
+
+/* cuda_block.c: where a pool's allocations lie. A pool needs every chunk that a block touches. */
+#define CHUNK (32 * MIB)
+struct block {
+    struct block *next; /* by offset */
+    uint64_t offset, size;
+    uint64_t freed_in; /* a stream's id from cuMemFreeAsync until a synchronisation observes the free; else 0 */
+    struct point freed_at;
+};
+struct placement {
+    uint64_t offset, size, needed; /* the last is what the pool must then have reserved */
+};
+/* With `stream` 0, as if every free had been observed. */
+struct placement blocks_place(const struct block *blocks, uint64_t size, uint64_t stream);
+struct block *blocks_add(struct block **blocks, struct placement placement);
+void blocks_remove(struct block **blocks, struct block *block);
+void blocks_observe(struct block **blocks);
+uint64_t blocks_needed(const struct block *blocks);
+
+/* cuda_graph_memory.c */
 CUresult graph_memory_new(int ordinal, uint64_t size, struct allocation **allocation);
 CUresult graph_memory_reserve(int ordinal, uint64_t more);
 void graph_memory_set_resident(struct allocation *allocation, bool resident);
@@ -322,8 +445,14 @@ void value_apply(const struct command *command);
 /* cuda_virtual.c: whether memory is mapped at the address, and if so on which GPU, or -1 for the host. */
 bool mapping_ordinal(uintptr_t address, int *ordinal);
 
-/* cuda_array.c, cuda_data.c and cuda_sharing.c */
+/* cuda_array.c and cuda_data.c */
 void arrays_forget_context(struct context *context);
 void move_data(const struct command *command);
-CUresult share_size(uint64_t size, int *descriptor);
-CUresult shared_size(void *descriptor, uint64_t *size);
+
+/* cuda_sharing.c. Memory is exported through a file, which its exporter keeps open. */
+/* Makes `*file` if it is -1, and gives a new descriptor for it. */
+CUresult share_export(int *file, struct device *device, uint64_t size, int *descriptor);
+/* `*ordinal` is -1 for the host. The memory lives at least until the caller closes `*hold`. */
+CUresult share_import(void *descriptor, uint64_t *size, int *ordinal, int *hold);
+/* Closes the file and gives the memory back, now or as soon as the last descriptor for it has been closed. */
+void share_end(int file, struct device *device, uint64_t size);
