@@ -1,5 +1,6 @@
 """Memory that the driver takes with no allocation call: modules, kernels, stacks and executable graphs."""
 
+import ctypes
 import struct
 
 import pytest
@@ -188,3 +189,15 @@ def test_an_executable_graph_takes_memory_for_its_nodes(state):
     start()
     ok(cu.cuGraphExecDestroy(second))
     assert taken() == 0
+
+
+@own_process
+def test_the_linker_joins_ptx_into_an_image_that_keeps_its_symbols(state):
+    start()
+    linker = ok(cu.cuLinkCreate(0, None, None))
+    for text in (LARGE, DEEP):
+        ok(cu.cuLinkAddData(linker, cu.CUjitInputType.CU_JIT_INPUT_PTX, text, len(text), b"", 0, None, None))
+    module = ok(cu.cuModuleLoadData(ctypes.string_at(*ok(cu.cuLinkComplete(linker)))))
+    ok(cu.cuLinkDestroy(linker))
+    assert taken() == 1024
+    assert ok(cu.cuFuncGetAttribute(LOCAL_SIZE, ok(cu.cuModuleGetFunction(module, b"shallow")))) == 64

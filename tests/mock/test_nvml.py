@@ -55,6 +55,8 @@ def test_it_fails_as_nvml_does(state):
         nvml.nvmlDeviceGetHandleByIndex(2)
     with pytest.raises(nvml.NVMLError_NotFound):
         nvml.nvmlDeviceGetHandleByUUID("GPU-other")
+    with pytest.raises(nvml.NVMLError_NotSupported):
+        nvml.nvmlDeviceGetFanSpeed(first)
     nvml.nvmlShutdown()
     with pytest.raises(nvml.NVMLError_Uninitialized):
         nvml.nvmlDeviceGetName(first)

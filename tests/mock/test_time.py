@@ -395,3 +395,11 @@ def test_a_stream_callback_is_given_its_stream_and_cannot_be_captured(state):
     assert seen == [int(stream), 0, 7, near(20)]
     ok(cu.cuStreamBeginCapture(stream, cu.CUstreamCaptureMode(0)))
     assert add_callback(*arguments) == 900
+
+
+@own_process
+def test_a_streams_priority_is_kept_within_the_contexts_range(state):
+    start()
+    least, greatest = ok(cu.cuCtxGetStreamPriorityRange())
+    streams = [ok(cu.cuStreamCreateWithPriority(0, priority)) for priority in (7, -1, -99)]
+    assert [ok(cu.cuStreamGetPriority(stream)) for stream in streams] == [least, -1, greatest]

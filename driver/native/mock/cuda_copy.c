@@ -8,7 +8,8 @@ enum { LARGEST_STAGED = 64 << 10 };
 
 static uint64_t duration(const struct stream *stream, enum copy_engine engine, size_t bytes) {
     const struct costs *costs = &stream->context->device->gpu->facts.costs;
-    uint64_t rate = !engine ? costs->device_copy_rate : engine == TO_PEER ? costs->peer_copy_rate : costs->host_copy_rate;
+    uint64_t rate = engine == TO_PEER ? costs->peer_copy_rate : costs->host_copy_rate;
+    if (engine == NO_ENGINE) rate = costs->device_copy_rate;
     return costs->copy_latency + (uint64_t)(1e9 * bytes / rate);
 }
 
@@ -51,7 +52,8 @@ static CUresult fill(bool per_thread, struct stream *handle, void *to, uint32_t 
     SPEND(stream->context, launch);
     if (!bytes) return SUCCESS;
     REQUIRE(is_allocated(to, bytes), INVALID_VALUE);
-    return stream_submit(stream, (struct command){FILL, duration(stream, NO_ENGINE, bytes), .fill = {to, pattern, bytes}});
+    uint64_t nanoseconds = duration(stream, NO_ENGINE, bytes);
+    return stream_submit(stream, (struct command){FILL, nanoseconds, .fill = {to, pattern, bytes}});
 }
 
 #define COPIES(direction, abi, version, to_device, from_device) \

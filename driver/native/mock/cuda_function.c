@@ -2,7 +2,8 @@
 #include "driver.h"
 
 /* CUfunction_attribute */
-enum { THREADS_PER_BLOCK, LOCAL_SIZE = 3, REGISTERS, PTX_VERSION, BINARY_VERSION, DYNAMIC_SHARED_SIZE = 8, ATTRIBUTES = 16 };
+enum { THREADS_PER_BLOCK, LOCAL_SIZE = 3, REGISTERS, PTX_VERSION, BINARY_VERSION, DYNAMIC_SHARED_SIZE = 8 };
+enum { ATTRIBUTES = 16 };
 
 static CUresult name_of(const char **name, struct function *function, enum kind kind) {
     ENTER;
@@ -12,7 +13,10 @@ static CUresult name_of(const char **name, struct function *function, enum kind 
 }
 
 API(cuFuncGetName, , 12030, const char **name, struct function *function) { return name_of(name, function, FUNCTION); }
-API(cuKernelGetName, , 12030, const char **name, struct function *kernel) { return name_of(name, kernel, LIBRARY_KERNEL); }
+
+API(cuKernelGetName, , 12030, const char **name, struct function *kernel) {
+    return name_of(name, kernel, LIBRARY_KERNEL);
+}
 
 static CUresult describe(int *value, unsigned attribute, const struct function *function, const struct device *device) {
     const struct facts *facts = &device->gpu->facts;

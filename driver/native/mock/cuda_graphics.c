@@ -34,7 +34,8 @@ EXPORT CUresult gpusliceMockDraw(uint64_t nanoseconds) {
         session->draws = true;
     }
     const struct lane *lane = &device->gpu->timeline.queues[session->queue].lanes[0];
-    while (lane->tail - lane->head >= RING) point_await((struct point){device, session->queue, 0, lane->tail - RING + 1});
+    while (lane->tail - lane->head >= RING)
+        point_await((struct point){device, session->queue, 0, lane->tail - RING + 1});
     device_enter(device, false);
     timeline_push(device->gpu, session->queue, 0, (struct op){nanoseconds, .kind = OP_WORK});
     device_leave(device);

@@ -44,7 +44,9 @@ static bool is(struct token token, const char *word) {
     return token.length == strlen(word) && !memcmp(token.text, word, token.length);
 }
 
-static uint64_t times(uint64_t size, uint64_t count) { return count && size > TOO_LARGE / count ? TOO_LARGE : size * count; }
+static uint64_t times(uint64_t size, uint64_t count) {
+    return count && size > TOO_LARGE / count ? TOO_LARGE : size * count;
+}
 
 /* Reads what follows `.global` or `.local`, such as `.align 4 .v2 .f32 name[8][2]`, and returns its size. */
 static uint64_t declaration(const char **cursor, struct token *name) {
@@ -97,7 +99,8 @@ struct image image_read(const void *bytes) {
     if (strncmp(bytes, ELFMAG, SELFMAG)) return read_ptx(bytes);
     Elf64_Ehdr header;
     memcpy(&header, bytes, sizeof header);
-    uint64_t end = MAX(header.e_shoff + header.e_shnum * sizeof(Elf64_Shdr), header.e_phoff + header.e_phnum * sizeof(Elf64_Phdr));
+    uint64_t end = MAX(header.e_shoff + header.e_shnum * sizeof(Elf64_Shdr),
+                       header.e_phoff + header.e_phnum * sizeof(Elf64_Phdr));
     return (struct image){MIN(end, TOO_LARGE), NULL};
 }
 

@@ -61,7 +61,9 @@ CUresult code_take(struct context *context, uint64_t bytes) {
     return set_code(context->owner, context->owner->code_bytes + bytes);
 }
 
-void code_give(struct context *context, uint64_t bytes) { set_code(context->owner, context->owner->code_bytes - bytes); }
+void code_give(struct context *context, uint64_t bytes) {
+    set_code(context->owner, context->owner->code_bytes - bytes);
+}
 
 API(cuCtxSetLimit, , 3010, enum limit limit, size_t value) {
     LOCK_CONTEXT(context);

@@ -61,7 +61,8 @@ CUresult allocation_free(struct allocation *allocation) {
         return SUCCESS;
     }
     if (allocation->source == PLAIN) give(allocation->context, allocation->size);
-    if (allocation->source == MANAGED) device_add_managed(allocation->context->device, -round_up(allocation->size, PAGE));
+    if (allocation->source == MANAGED)
+        device_add_managed(allocation->context->device, -round_up(allocation->size, PAGE));
     if (allocation->source == POOLED) pool_release(allocation);
     allocation_destroy(allocation);
     return SUCCESS;

@@ -14,7 +14,9 @@ struct variable {
     struct allocation *allocation;
 };
 
-static uint64_t kernel_code(const struct module *module) { return module->context->device->gpu->facts.costs.kernel_code; }
+static uint64_t kernel_code(const struct module *module) {
+    return module->context->device->gpu->facts.costs.kernel_code;
+}
 
 static struct module *module_new(enum kind kind, struct image image) {
     struct module *module = object_new(kind, sizeof *module);
@@ -55,7 +57,8 @@ static CUresult place(struct module **module, struct image image, struct context
 }
 
 static struct module *module_in(const struct module *library, const struct context *context) {
-    EACH(struct module, module, MODULE) if (module->library == library && module->context == context->owner) return module;
+    EACH(struct module, module, MODULE)
+        if (module->library == library && module->context == context->owner) return module;
     return NULL;
 }
 
@@ -131,7 +134,10 @@ static CUresult load_module(struct module **module, const void *bytes, const cha
 
 API(cuModuleLoad, , 2000, struct module **module, const char *path) { return load_module(module, NULL, path); }
 API(cuModuleLoadData, , 2000, struct module **module, const void *image) { return load_module(module, image, NULL); }
-API(cuModuleLoadFatBinary, , 2000, struct module **module, const void *image) { return load_module(module, image, NULL); }
+
+API(cuModuleLoadFatBinary, , 2000, struct module **module, const void *image) {
+    return load_module(module, image, NULL);
+}
 
 API(cuModuleLoadDataEx, , 2010, struct module **module, const void *image, unsigned count, void *options,
     void **values) {

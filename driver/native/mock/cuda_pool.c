@@ -173,6 +173,12 @@ API(cuMemPoolGetAttribute, , 11020, struct pool *pool, int attribute, void *valu
     return SUCCESS;
 }
 
+/* Every GPU can reach all of the mock's memory, so there is nothing to change. */
+API(cuMemPoolSetAccess, , 11020, struct pool *pool, const void *access, size_t count) {
+    LOCK_POOL(pool);
+    return access && count ? SUCCESS : INVALID_VALUE;
+}
+
 static bool grow(struct reserve *reserve, uint64_t needed) {
     if (needed <= reserve->reserved) return true;
     if (reserve->device && !device_take(reserve->device, needed - reserve->reserved)) return false;
@@ -181,7 +187,8 @@ static bool grow(struct reserve *reserve, uint64_t needed) {
 }
 
 /* Makes the stream wait for every free that is still pending, so that it may reuse their blocks. */
-static CUresult follow_frees(struct pool *pool, struct stream *stream, struct placement placement, struct block **added) {
+static CUresult follow_frees(struct pool *pool, struct stream *stream, struct placement placement,
+                             struct block **added) {
     struct block *pending = NULL;
     for (struct block **link = &pool->blocks, *block; (block = *link);) {
         if (!block->freed_in) {

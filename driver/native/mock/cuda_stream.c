@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 enum { LEGACY_HANDLE = 1, PER_THREAD_HANDLE = 2, NON_BLOCKING = 1 };
+enum { LEAST_PRIORITY = 0, GREATEST_PRIORITY = -5 };
 
 struct stream *stream_new(struct context *context, bool blocking) {
     int users[LANES] = {0}, lane = 0;
@@ -88,16 +89,31 @@ TWINS(cuStreamQuery, , _ptsz, 2000, (struct stream *handle), (handle)) {
     return SUCCESS;
 }
 
-API(cuStreamCreate, , 2000, struct stream **stream, unsigned flags) {
+/* Priorities order one context's kernels where they compete. The mock's do not compete, so it only keeps the number. */
+API(cuStreamCreateWithPriority, , 5050, struct stream **stream, unsigned flags, int priority) {
     ENTER_CONTEXT(context);
     REQUIRE(stream && flags <= NON_BLOCKING, INVALID_VALUE);
     *stream = stream_new(context, !flags);
+    (*stream)->priority = MAX(GREATEST_PRIORITY, MIN(priority, LEAST_PRIORITY));
     return SUCCESS;
 }
 
-/* Priorities order one context's kernels where they compete, and the mock's do not. */
-API(cuStreamCreateWithPriority, , 5050, struct stream **stream, unsigned flags, int priority) {
-    return cuStreamCreate(stream, flags);
+API(cuStreamCreate, , 2000, struct stream **stream, unsigned flags) {
+    return cuStreamCreateWithPriority(stream, flags, LEAST_PRIORITY);
+}
+
+API(cuCtxGetStreamPriorityRange, , 5050, int *least, int *greatest) {
+    ENTER_CONTEXT(context);
+    if (least) *least = LEAST_PRIORITY;
+    if (greatest) *greatest = GREATEST_PRIORITY;
+    return SUCCESS;
+}
+
+TWINS(cuStreamGetPriority, , _ptsz, 5050, (struct stream *handle, int *priority), (handle, priority)) {
+    ENTER_STREAM(stream, handle);
+    REQUIRE(priority, INVALID_VALUE);
+    *priority = stream->priority;
+    return SUCCESS;
 }
 
 /* Its queued work goes on. */

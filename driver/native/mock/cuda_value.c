@@ -70,7 +70,8 @@ static CUresult submit(bool per_thread, struct stream *handle, unsigned count, c
     TWINS(name##bits, abi, _ptsz, version, \
           (struct stream *handle, void *address, uint##bits##_t value, unsigned flags), \
           (handle, address, value, flags)) { \
-        return submit(per_thread, handle, 1, &(struct operation){type##_##bits, address, .field = value, .flags = flags}); \
+        struct operation operation = {type##_##bits, address, .field = value, .flags = flags}; \
+        return submit(per_thread, handle, 1, &operation); \
     }
 
 #define OPERATIONS(abi, version, wide_version) \

@@ -92,7 +92,7 @@ struct offer {
 /* Objects */
 
 enum kind { CONTEXT = 1, GREEN, STREAM, EVENT, MODULE, FUNCTION, LIBRARY, LIBRARY_KERNEL, CAPTURE, GRAPH, NODE,
-            EXECUTABLE, ALLOCATION, POOL, PHYSICAL, MAPPING, ARRAY, KINDS };
+            EXECUTABLE, ALLOCATION, POOL, PHYSICAL, MAPPING, ARRAY, LINKER, KINDS };
 
 struct object {
     enum kind kind; /* 0 once destroyed */
@@ -140,6 +140,7 @@ struct stream {
     struct context *context;
     struct point tail;
     uint64_t id, thread; /* the owner of a per-thread stream */
+    int priority;
     bool blocking;
     bool off_gpu; /* its latest entry does not run on the GPU's processors */
     struct capture *capture;
