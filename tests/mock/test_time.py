@@ -342,7 +342,9 @@ def test_an_event_takes_gpu_time_that_is_nobodys(state):
         last = mark()
     barrier.open()
     assert elapsed(barrier.opened, last) == near(1.2)
-    assert busy_ms(state) == near(1)
+    record = mock_record.read(state)
+    began = next(turn.start for turn in record.turns if not turn.waiting)
+    assert 1000 * record.busy(began, record.until, pid=os.getpid()) == near(1)
 
 
 @pytest.mark.parametrize(("events", "expected"), [(False, 0.8), (True, 1.1)])
