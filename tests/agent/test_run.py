@@ -2,7 +2,6 @@
 
 import os
 import resource
-import select
 import signal
 import subprocess
 import sys
@@ -97,13 +96,12 @@ def test_a_job_left_in_the_background_keeps_the_slice_until_it_ends(machine, how
     eventually(lambda: not machine.status().slices)
 
 
-def test_a_job_keeps_the_slice_while_it_forks_and_ends_again_and_again(machine):
-    how = "for _ in range(500): os.fork() and os._exit(0)\nprint(flush=True); os.execv(command[0], command)"
-    _, job = orphaned(machine, how)
-    while not select.select([job.process.stdout], [], [], 0)[0]:
-        assert len(machine.status().slices) == 1
-    job.process.stdout.readline()
-    assert job("start()\nmemory()[1]") == GIB
+def test_a_job_is_found_though_its_parent_ended_after_the_processes_were_listed(machine, monkeypatch):
+    owner, _ = orphaned(machine, "subprocess.Popen(command)")
+    listings = [[str(owner.pid)], os.listdir("/proc")]  # noqa: PTH208
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "listdir", lambda _: listings.pop(0))
+        assert processes.has_descendants(owner)
 
 
 def test_one_commands_job_does_not_keep_anothers_slice(machine):

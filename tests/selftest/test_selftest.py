@@ -1,8 +1,11 @@
 """`gpuslice selftest`, on the mock."""
 
+import itertools
 import json
 import os
 import subprocess
+import sys
+from contextlib import closing
 
 import pytest
 
@@ -11,8 +14,9 @@ from gpuslice.gpu import mock, nvml
 from gpuslice.gpu.discovery import discover
 from gpuslice.selftest import checks
 from gpuslice.selftest.checks import Verdict
+from gpuslice.selftest.child import Child, ProbeFailed
 from gpuslice.selftest.probe import ALLOCATORS
-from gpuslice.selftest.rig import Job, ProbeFailed, Rig
+from gpuslice.selftest.rig import Job, Rig
 from tests.shim.machine import GPUSLICE, SHIM
 
 pytestmark = pytest.mark.skipif(not SHIM.exists(), reason="the shim is not built: it needs Linux, and `make`")
@@ -45,6 +49,8 @@ def test_it_passes_on_the_mock_and_leaves_nothing_behind(tmp_path):
         "discovery": "pass",
         "memory reported": "pass",
         **{f"memory limit, {allocator}": "pass" for allocator in ALLOCATORS},
+        "memory imported through a shareable handle": "info",
+        "memory imported through an IPC handle": "info",
         "PyTorch": "skip",
         **{f"stand-in kernels, {system}": "info" for system in ("bare", "gpuslice", "KubeShare's policy")},
     }
@@ -62,6 +68,46 @@ def test_slices_that_do_not_hold_fail_their_checks(bare):
 def test_a_probe_that_dies_is_reported_with_its_last_words(bare):
     with pytest.raises(ProbeFailed, match="KeyError: 'imaginary'"):
         bare.run(Job("probe", ("memory", "imaginary", 1)))
+
+
+def test_a_probe_that_hangs_is_reported_with_where_it_was():
+    code = (
+        "import signal; from gpuslice.selftest.probe import serve\n"
+        "def stuck(): signal.pause()\n"
+        "serve({'stuck': lambda: print(end='noise') or stuck})"
+    )
+    with Child("the probe", [sys.executable, "-c", code, "stuck"], os.environ) as child:
+        child.expect("ready")
+        child.go()
+        with pytest.raises(ProbeFailed, match="the probe gave no 'result'") as caught:
+            child.expect("result", 0.2)
+    assert "in serve" in caught.value.__notes__[0]
+
+
+def test_the_check_of_managed_memory_can_be_left_out(bare, monkeypatch):
+    monkeypatch.setattr(checks, "ALLOCATORS", {name: ALLOCATORS[name] for name in ("managed", "plain")})
+    with closing(checks.run(bare.gpu, bare.environment, 0.5, on_mock=True, managed=False)) as run:
+        _, _, *allocators = itertools.islice(run, 4)
+    assert [(check.name, check.result) for check in allocators] == [
+        ("memory limit, plain", Verdict.PASS),
+        ("memory limit, managed", Verdict.SKIP),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("changes", "said"),
+    [
+        ({"imported": {"importer": 256 << 20}}, "NVML bills the importer: +256 MiB"),
+        ({"imported": {"importer": 2 << 20}}, "NVML does not bill the importer: +2 MiB"),
+        (
+            {"imported": {"importer": 0}, "released": {"importer": 0, "exporter": -256 << 20}},
+            "+0 MiB for the importer and -256 for the exporter",
+        ),
+        ({"held": 1}, "NVML does not list the processes"),
+    ],
+)
+def test_it_says_whom_nvml_bills_for_imported_memory(changes, said):
+    assert said in checks.billing("imported", changes).message
 
 
 def test_it_chooses_a_gpu_that_can_be_sliced(gpus):

@@ -18,15 +18,14 @@ def selftest(
     ] = None,
     mock: Annotated[str | None, typer.Option(metavar="SPEC", help="Use mock GPUs, such as 1xA100.")] = None,
     seconds: Annotated[float, typer.Option(help="How long each rate is measured for.")] = 5,
+    skip_managed: Annotated[
+        bool, typer.Option("--skip-managed", help="Leave out the check that allocates managed memory.")
+    ] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print the results as JSON.")] = False,
 ) -> None:
     """Check that slices hold on this machine's GPU. It needs no cluster and no root."""
-    import os
     import signal
     import sys
-    import tempfile
-    from contextlib import ExitStack
-    from pathlib import Path
 
     if sys.platform != "linux":
         raise BadInput("the selftest runs only on Linux")
@@ -35,25 +34,15 @@ def selftest(
 
     import msgspec
 
-    from gpuslice.gpu import mock as mock_gpus
-    from gpuslice.gpu import nvml
     from gpuslice.gpu.discovery import discover
     from gpuslice.selftest import checks
+    from gpuslice.selftest.rig import driver
 
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # So that our agent ends too.
     results = []
-    with ExitStack() as stack:
-        environment = dict(os.environ)
-        if mock is not None:
-            state = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="gpuslice-selftest-")))
-            mock_gpus.create(state, mock)
-            mock_gpus.activate(state)
-            environment = mock_gpus.environment(state)
-        try:
-            stack.enter_context(nvml.opened())
-        except nvml.NvmlError as error:
-            raise GpusliceError(f"{error}. Without a GPU, try `gpuslice selftest --mock 1xA100`") from None
-        for check in checks.run(checks.choose(discover(), gpu), environment, seconds, mock is not None):
+    with driver(mock, "try `gpuslice selftest --mock 1xA100`") as environment:
+        chosen = checks.choose(discover(), gpu)
+        for check in checks.run(chosen, environment, seconds, mock is not None, not skip_managed):
             results.append(check)
             verdict = typer.style(check.result.upper(), fg=_COLOURS[check.result])
             typer.echo(f"{verdict}  {check.name}: {check.message}", err=as_json)

@@ -11,15 +11,20 @@ from gpuslice.api.errors import BadInput
 from gpuslice.api.quantity import GIB, MIB
 from gpuslice.gpu.discovery import Gpu
 from gpuslice.gpu.usage import process_memory
+from gpuslice.selftest.child import ProbeFailed
+from gpuslice.selftest.export_probe import SIZE as EXPORTED
 from gpuslice.selftest.probe import ALLOCATORS, CHUNK, Result
-from gpuslice.selftest.rig import Job, ProbeFailed, Rig
+from gpuslice.selftest.rig import Job, Rig
 
 SLICE = 2 * GIB
 POINTS = 5  # A real GPU's context switches and launch gaps cost a few.
 TORCH_ALLOCATORS = {
-    "caching allocator": "",
-    "expandable segments": "expandable_segments:True",
-    "stream-ordered allocator": "backend:cudaMallocAsync",
+    name: {"PYTORCH_CUDA_ALLOC_CONF": setting, "PYTORCH_ALLOC_CONF": setting}
+    for name, setting in (
+        ("caching allocator", ""),
+        ("expandable segments", "expandable_segments:True"),
+        ("stream-ordered allocator", "backend:cudaMallocAsync"),
+    )
 }
 
 
@@ -53,7 +58,9 @@ def choose(gpus: tuple[Gpu, ...], name: str | None) -> Gpu:
     raise BadInput(f"--gpu {name!s:.80} is no GPU that can be sliced: give a UUID, or one of {known}")
 
 
-def run(gpu: Gpu, environment: Mapping[str, str], seconds: float, on_mock: bool) -> Iterator[Check]:
+def run(
+    gpu: Gpu, environment: Mapping[str, str], seconds: float, on_mock: bool, managed: bool = True
+) -> Iterator[Check]:
     """Each check as soon as it is done."""
     bare = Rig(gpu, environment, seconds)
     if others := process_memory(gpu.uuid):
@@ -64,7 +71,10 @@ def run(gpu: Gpu, environment: Mapping[str, str], seconds: float, on_mock: bool)
         return
     without_torch = _why_no_torch(on_mock)
     with bare.with_agent("adaptive") as ours:
-        yield from memory(ours, ALLOCATORS)
+        yield from memory(ours, [name for name in ALLOCATORS if managed or name != "managed"])
+        if not managed:
+            yield Check("memory limit, managed", Verdict.SKIP, "--skip-managed was given")
+        yield from imported_memory(bare)
         yield from shares(bare, ours)
         if without_torch:
             yield Check("PyTorch", Verdict.SKIP, without_torch)
@@ -124,6 +134,33 @@ def _filled(ours: Rig, job: Job) -> tuple[bool, str]:
     return passed, f"got {granted // MIB:.0f} MiB of {offered // MIB:.0f} free; {outside}"
 
 
+def imported_memory(bare: Rig) -> Iterator[Check]:
+    """The audit takes NVML's word for what a process holds, so it matters whom NVML bills."""
+    for kind, handle in (("virtual", "a shareable handle"), ("ipc", "an IPC handle")):
+        name = f"memory imported through {handle}"
+        try:
+            (changes,) = bare.run(Job("export_probe", ("exporter", kind)))
+        except ProbeFailed as error:
+            yield Check(name, Verdict.SKIP, str(error))
+        else:
+            yield billing(name, changes)
+
+
+def billing(name: str, changes: Result) -> Check:
+    """`changes` are those in NVML's figures for both processes, since before the import."""
+    if "imported" not in changes:
+        return Check(name, Verdict.SKIP, "NVML does not list the processes")
+    added = changes["imported"]["importer"]
+    bills = "bills" if added >= EXPORTED // 2 else "does not bill"
+    message = f"NVML {bills} the importer: {added // MIB:+} MiB for {EXPORTED // MIB} MiB imported"
+    if released := changes.get("released"):
+        message += (
+            f"; once the exporter has released it, {released['importer'] // MIB:+} MiB for the importer "
+            f"and {released['exporter'] // MIB:+} for the exporter"
+        )
+    return Check(name, Verdict.INFO, message)
+
+
 def shares(bare: Rig, ours: Rig) -> Iterator[Check]:
     def busy(kernel_ms: int, compute: int = 50, limit: int | None = None) -> Job:
         return Job("probe", ("steps", 40 // kernel_ms, kernel_ms, bare.seconds), compute, limit, SLICE)
@@ -145,8 +182,7 @@ def _shared(bare: Rig, ours: Rig, jobs: list[Job], expected: list[int]) -> tuple
 
 
 def _through_torch(bare: Rig, ours: Rig) -> Iterator[Check]:
-    for name, setting in TORCH_ALLOCATORS.items():
-        environment = {"PYTORCH_CUDA_ALLOC_CONF": setting, "PYTORCH_ALLOC_CONF": setting}
+    for name, environment in TORCH_ALLOCATORS.items():
         job = Job("torch_probe", ("memory", 2 * SLICE), memory=SLICE, environment=environment)
         yield _judge(f"PyTorch, {name}", partial(_filled, ours, job))
     replay = partial(Job, "torch_probe", ("graph", bare.seconds))

@@ -19,14 +19,15 @@ _ABI = 11040  # We call each entry point as CUDA 11.4 had it.
 class CudaError(Exception):
     def __init__(self, call: str, code: int) -> None:
         name = ctypes.c_char_p()
-        _function("cuGetErrorName")(code, byref(name))
+        function("cuGetErrorName")(code, byref(name))
         self.code = code
         self.name = (name.value or b"an unknown error").decode()
         super().__init__(f"{call} failed with {self.name} ({code})")
 
 
 @functools.cache
-def _function(name: str) -> Callable[..., int]:
+def function(name: str) -> Callable[..., int]:
+    """An entry point, by its base name. It returns the driver's code, and never raises."""
     address = c_void_p()
     look_up = ctypes.CDLL("libcuda.so.1").cuGetProcAddress
     if look_up(name.encode(), byref(address), _ABI, c_uint64(0)) or not address.value:
@@ -36,7 +37,7 @@ def _function(name: str) -> Callable[..., int]:
 
 def call(name: str, *arguments: object) -> None:
     """Calls an entry point by its base name. Whatever is wider than an int must be a ctypes value."""
-    if code := _function(name)(*arguments):
+    if code := function(name)(*arguments):
         raise CudaError(name, code)
 
 
@@ -62,7 +63,7 @@ class Gpu:
         self.ordinal = ordinal
         call("cuCtxSetCurrent", handle("cuDevicePrimaryCtxRetain", ordinal))
         module = handle("cuModuleLoadData", KERNELS.read_bytes())
-        self._spin = handle("cuModuleGetFunction", module, b"spin")
+        self.spin_kernel = handle("cuModuleGetFunction", module, b"spin")
 
     @property
     def name(self) -> str:
@@ -90,7 +91,7 @@ class Gpu:
         """Queues a kernel that keeps the GPU busy for so long."""
         nanoseconds = c_uint64(round(seconds * 1e9))
         parameters = (c_void_p * 1)(ctypes.addressof(nanoseconds))
-        call("cuLaunchKernel", self._spin, 1, 1, 1, 1, 1, 1, 0, stream, parameters, None)
+        call("cuLaunchKernel", self.spin_kernel, 1, 1, 1, 1, 1, 1, 0, stream, parameters, None)
 
     def synchronize(self) -> None:
         call("cuCtxSynchronize")

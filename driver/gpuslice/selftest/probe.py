@@ -1,24 +1,29 @@
 """What the selftest runs through the driver API: `python -m gpuslice.selftest.probe NAME ARG...`.
 
 A probe sets itself up, says `ready`, and waits for a line before it measures, so that several can start
-together. After its `result` it stays until its input closes, so that its memory can be seen from outside.
+together. Each line brings one `result`, and its words are the measurement's arguments. The probe stays until
+its input closes, so that its memory can be seen from outside.
 """
 
+import faulthandler
 import itertools
+import signal
 import struct
 import sys
 import time
 from collections.abc import Callable, Mapping
 from ctypes import byref, c_size_t, c_uint64, c_void_p
+from typing import Any
 
 from gpuslice.selftest import cuda
 from gpuslice.selftest.workload import report
 
 CHUNK = 64 << 20
+SHOW_STACKS = signal.SIGUSR1  # On it a probe prints where its threads are, and ends.
 
-Result = dict[str, float]
+Result = dict[str, Any]
 # Given its arguments, a probe sets up and returns what measures.
-Probe = Callable[..., Callable[[], Result]]
+Probe = Callable[..., Callable[..., Result]]
 
 
 def fill(allocate: Callable[[], bool], most: int) -> Result:
@@ -40,12 +45,13 @@ def repeat(step: Callable[[], object], seconds: float) -> Result:
 
 
 def serve(probes: Mapping[str, Probe]) -> None:
+    faulthandler.enable()
+    faulthandler.register(SHOW_STACKS, chain=True)
     name, *arguments = sys.argv[1:]
     measure = probes[name](*arguments)
     report("ready")
-    sys.stdin.readline()
-    report("result", **measure())
-    sys.stdin.read()
+    for line in sys.stdin:
+        report("result", **measure(*line.split()))
 
 
 def _pitched() -> None:

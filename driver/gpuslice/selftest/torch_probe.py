@@ -66,23 +66,38 @@ def inference(seconds: str) -> Callable[[], Result]:
     return _timed(lambda: model(request).sum().item(), seconds)
 
 
-def graph(seconds: str) -> Callable[[], Result]:
-    """Captures the model, checks the graph's answer, and then replays it."""
-    torch.set_grad_enabled(False)
-    model, batch = _model().eval(), torch.randn(64, TOKENS, WIDTH, device=DEVICE)
+def capture(work: Callable[[], Any]) -> tuple[Callable[[], object], Any]:
+    """What replays `work` as a CUDA graph, and the tensor in which each replay leaves its answer.
+
+    `work` first runs three times on another stream, so that libraries set themselves up outside the capture.
+    """
     aside = torch.cuda.Stream()
     aside.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(aside):
         for _ in range(3):
-            expected = model(batch)
+            work()
     torch.cuda.current_stream().wait_stream(aside)
     captured = torch.cuda.CUDAGraph()
     with torch.cuda.graph(captured):
-        answer = model(batch)
+        answer = work()
+
+    def replay() -> object:
+        captured.replay()
+        return work  # The graph reads the tensors that `work` refers to, so they must not be freed.
+
+    return replay, answer
+
+
+def graph(seconds: str) -> Callable[[], Result]:
+    """Captures the model, checks the graph's answer, and then replays it."""
+    torch.set_grad_enabled(False)
+    model, batch = _model().eval(), torch.randn(64, TOKENS, WIDTH, device=DEVICE)
+    expected = model(batch)
+    replay, answer = capture(lambda: model(batch))
 
     def step() -> None:
         for _ in range(4):
-            captured.replay()
+            replay()
         torch.cuda.synchronize()
 
     step()
