@@ -14,7 +14,7 @@ OLDEST_TESTS := .venv-oldest/bin/pytest -q -m "(not slow and not cluster) or old
 # Without bytecode every start of Python compiles its imports again, which doubles what it costs.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-long quick lint unit e2e e2e-image e2e-kind test-oldest oldest-environment bench setup native clean
+.PHONY: demo test test-long quick lint unit e2e e2e-image e2e-kind test-oldest oldest-environment bench hardware-wheels setup native clean
 .NOTPARALLEL:
 
 demo: setup ## Watch pods share a GPU on a local cluster. KEEP=1 leaves it up.
@@ -67,10 +67,31 @@ oldest-environment: .venv/dev
 		--requirements pyproject.toml --extra sandbox --extra plots --extra test
 	$(UV) pip install --quiet --python .venv-oldest --no-deps build/wheel/*.whl
 
-bench: .venv/dev native ## NAME=sharing|packing|binding|queueing|ranks|chaos [TRACES=DIR]
+ifeq ($(NAME),hardware)
+# It runs on the Python that has PyTorch, perhaps with no network, so it installs nothing and has no .venv.
+HARDWARE_PATH := $(CURDIR)/driver$(if $(WHEELS),:$(CURDIR)/build/hardware-packages)
+bench: native
+ifdef WHEELS
+	@rm -rf build/hardware-packages
+	@for wheel in "$(WHEELS)"/*.whl; do \
+		test -f "$$wheel" || { echo "make bench: $(WHEELS) has no wheels: fill it with make hardware-wheels" >&2; exit 2; }; \
+		$(PYTHON) -m zipfile --extract "$$wheel" build/hardware-packages || exit; done
+endif
+	@PYTHONPATH="$(HARDWARE_PATH)$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON) -m benchmarks.hardware \
+		$(if $(PART),--part "$(PART)") $(if $(JSON),--json "$(JSON)") $(OPTIONS)
+else
+bench: .venv/dev native ## NAME=sharing|packing|binding|queueing|ranks|chaos [TRACES=DIR], or NAME=hardware
 	@case "$(NAME)" in sharing|packing|binding|queueing|ranks|chaos) ;; \
-		*) echo "make bench: NAME must be sharing, packing, binding, queueing, ranks or chaos" >&2; exit 2;; esac
+		*) echo "make bench: NAME must be sharing, packing, binding, queueing, ranks, chaos or hardware" >&2; exit 2;; esac
 	$(BIN)/python -m benchmarks.$(NAME) $(if $(TRACES),--traces "$(TRACES)")
+endif
+
+hardware-wheels: ## What NAME=hardware needs with no network, in build/wheels. [PYTHON_VERSION=3.12] [MACHINE=x86_64]
+	@rm -rf build/wheels
+	$(PYTHON) -m pip download --quiet --dest build/wheels --only-binary=:all: \
+		$(if $(PYTHON_VERSION),--python-version "$(PYTHON_VERSION)") \
+		$(foreach glibc,2_28 2_17,--platform manylinux_$(glibc)_$(or $(MACHINE),$(shell uname -m))) \
+		$$($(PYTHON) benchmarks/hardware/needs.py)
 
 setup: .venv/base native ## Only the `gpuslice` command, in .venv/bin.
 
