@@ -4,7 +4,7 @@ import asyncio
 import itertools
 import statistics
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import pynvml
@@ -25,7 +25,7 @@ _STACK = 4096
 
 
 def part(_: Machine) -> Part:
-    cases = {
+    cases: dict[str, Callable[[str, Rig], Iterator[Row]]] = {
         f"Limit {_LIMIT} under CUDA_LAUNCH_BLOCKING=1": blocking,
         "Time charged for kernels of 5 us every 30 us": charged,
         "NVML's utilisation, kernels of 5 ms with rests of 15": partial(utilisation, 1, 0.005, 0, 0.015),

@@ -62,7 +62,8 @@ def _requests(step: Callable[[], object], start: float, rate: float, seconds: fl
     A request that has not begun soon after the end counts with the time that it has waited.
     """
     chance, arrival, give_up = random.Random(0), start, start + 1.1 * seconds
-    latencies, unserved = [], 0
+    latencies: list[float] = []
+    unserved = 0
     while not latencies or arrival < start + seconds:
         _sleep_until(arrival)
         if time.monotonic() < give_up:

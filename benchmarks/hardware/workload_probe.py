@@ -71,6 +71,7 @@ def bert(device: str, _: float) -> Step:
 
 def decoding(device: str, _: float, graph: bool) -> Step:
     """GPT-2 at batch 1, taking the likeliest token each time. At the cache's end it starts again."""
+    torch.backends.cuda.enable_cudnn_sdp(False)  # Some releases fail on a query of one token.
     torch.set_grad_enabled(False)
     shape, precision = models.GPT2_SMALL if device == "cuda" else _TINY, _precision(device)
     model, length = models.Gpt2(shape).to(precision).eval(), min(_CACHED_POSITIONS, shape.positions)
@@ -110,11 +111,17 @@ def _probe(workload: Callable[[str, float], Step], device: str, fraction: str) -
     if device == "cuda":
         return timed(lambda: step().item())
     mock = cuda.Gpu()
-    return timed(lambda: (mock.spin(_MOCK_KERNEL), step().item(), mock.synchronize()))
+
+    def with_mock_kernel() -> None:
+        mock.spin(_MOCK_KERNEL)
+        step().item()
+        mock.synchronize()
+
+    return timed(with_mock_kernel)
 
 
 if __name__ == "__main__":
-    workloads = {
+    workloads: dict[str, Callable[[str, float], Step]] = {
         "resnet": resnet,
         "gpt2": gpt2,
         "bert": bert,

@@ -5,7 +5,7 @@ it is refused. An answer's numbers are far from zero, so that they can be compar
 """
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 from gpuslice.selftest import cuda
@@ -20,10 +20,7 @@ _REFUSAL = re.compile("out.?of.?memory|resource_exhausted", re.IGNORECASE)
 def serve_programs(
     programs: Sequence[Program], total: Callable[[], int], allocate: Callable[[int], object]
 ) -> None:
-    probes: Mapping[str, Callable[..., Callable[..., Result]]] = {
-        program.__name__: partial(_probe, program, total, allocate) for program in programs
-    }
-    serve(probes)
+    serve({program.__name__: partial(_probe, program, total, allocate) for program in programs})
 
 
 def _probe(

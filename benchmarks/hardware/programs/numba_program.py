@@ -7,7 +7,7 @@ from benchmarks.hardware.programs import serve_programs
 
 
 @cuda.jit
-def _square(numbers):
+def _square(numbers: np.ndarray) -> None:
     index = cuda.grid(1)
     if index < numbers.size:
         numbers[index] *= numbers[index]

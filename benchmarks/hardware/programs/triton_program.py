@@ -9,7 +9,7 @@ from benchmarks.hardware.programs.torch_program import allocate, total
 
 
 @triton.jit
-def _squared_norms(matrix, norms, columns: tl.constexpr):
+def _squared_norms(matrix, norms, columns: tl.constexpr):  # Triton takes annotations for its own types.
     row = tl.program_id(0)
     values = tl.load(matrix + row * columns + tl.arange(0, columns))
     tl.store(norms + row, tl.sum(values * values, axis=0))
