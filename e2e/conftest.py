@@ -22,6 +22,7 @@ def pytest_addoption(parser):
         help="test the cluster in KUBECONFIG, which must have gpuslice installed with mock GPUs",
     )
     parser.addoption("--image", type=Path, help="run the sandbox on this image, as `docker save` wrote it")
+    parser.addoption("--containerd-version", help="run the sandbox's nodes on this one: 2 or 1.7")
 
 
 def pytest_collection_modifyitems(items):
@@ -37,7 +38,8 @@ def cluster(request, tmp_path_factory):
         return
     with ExitStack() as stack:
         with skip_if_unavailable():
-            shape = lifecycle.Shape(image=request.config.getoption("--image"))
+            option = request.config.getoption
+            shape = lifecycle.Shape(image=option("--image"), containerd=option("--containerd-version"))
             state = stack.enter_context(lifecycle.running(folder, shape))
         yield state.cluster
 

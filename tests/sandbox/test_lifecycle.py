@@ -92,6 +92,7 @@ def test_down_leaves_a_folder_it_does_not_know(state, text):
     [
         ({"gpus": "2xZ9"}, "no such model"),
         ({"hollow_nodes": 0}, "needs a node"),
+        ({"containerd": "1.6"}, "choose 2 or 1.7"),
         (
             {"settings": ("controller.placement=tightest",)},
             "does not take --set controller.placement=tightest",

@@ -47,13 +47,21 @@ def host_containerd(folder, monkeypatch, version):
     monkeypatch.setenv("PATH", str(folder))
 
 
-@pytest.mark.parametrize("version", ["1.7.24~ds1", "v2.0.4", "1.10.0"])
-def test_the_hosts_containerd_is_used_if_it_knows_cdi(tmp_path, monkeypatch, version):
+@pytest.mark.parametrize(("version", "wanted"), [("1.7.24~ds1", "1.7"), ("v2.0.4", "2"), ("2.1.9+ds1", None)])
+def test_the_hosts_containerd_is_used_if_it_is_the_one_wanted(tmp_path, monkeypatch, version, wanted):
     host_containerd(tmp_path, monkeypatch, version)
+    assert containerd.find(wanted) == tmp_path.resolve()
+
+
+def test_where_containerd_2_cannot_be_had_only_the_default_gives_way(tmp_path, monkeypatch, capsys):
+    host_containerd(tmp_path, monkeypatch, "1.7.24~ds1")
     assert containerd.find() == tmp_path.resolve()
+    assert "Using containerd 1.7, because containerd 2 can be fetched only" in capsys.readouterr().err
+    with pytest.raises(programs.Unavailable, match="Install containerd 2 "):
+        containerd.find("2")
 
 
 def test_without_apt_an_old_containerd_gets_the_mend(tmp_path, monkeypatch):
     host_containerd(tmp_path, monkeypatch, "1.6.20~ds1")
-    with pytest.raises(programs.Unavailable, match=r"Install containerd 1\.7 or later"):
+    with pytest.raises(programs.Unavailable, match="Install containerd 2 "):
         containerd.find()

@@ -42,6 +42,9 @@ def up(
     kubernetes_version: Annotated[
         str | None, typer.Option(help="One that conda-forge has.", show_default="the one we test")
     ] = None,
+    containerd_version: Annotated[
+        str | None, typer.Option(help="2 or 1.7.", show_default="2, or 1.7 where 2 cannot be had")
+    ] = None,
     settings: Annotated[
         list[str] | None, typer.Option("--set", metavar="NAME=VALUE", help="A Helm value; may be repeated.")
     ] = None,
@@ -65,6 +68,7 @@ def up(
         hollow_nodes=(0 if nodes else 2) if hollow_nodes is None else hollow_nodes,
         gpus=gpus,
         kubernetes=kubernetes_version or programs.KUBERNETES_VERSION,
+        containerd=containerd_version,
         settings=tuple(settings or ()),
         image=image,
     )

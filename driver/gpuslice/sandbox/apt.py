@@ -9,6 +9,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
 from gpuslice.sandbox.programs import Unavailable
@@ -16,11 +17,15 @@ from gpuslice.sandbox.programs import Unavailable
 _DEBIAN_KEYS = Path("/usr/share/keyrings/debian-archive-keyring.gpg")
 
 
-def unpack(package: str, folder: Path, mend: str) -> None:
-    """Without its dependencies. `mend` ends the message if it cannot be had."""
+def unpack(package: str, folder: Path, mend: str, *, version: str = "", debian_suite: str = "trixie") -> None:
+    """The newest whose number starts with `version`, without its dependencies.
+
+    `mend` ends the message if it cannot be had.
+    """
+    wanted, start = (f"{package} {version}", re.escape(f"{version}.")) if version else (package, "")
     if not (shutil.which("apt-get") and shutil.which("dpkg-deb")):
-        raise Unavailable(f"{package} is needed, and can be fetched only where there is apt. {mend}")
-    print(f"Fetching {package} with apt (once) into {folder}", file=sys.stderr, flush=True)
+        raise Unavailable(f"{wanted} can be fetched only where there is apt. {mend}")
+    print(f"Fetching {wanted} with apt (once) into {folder}", file=sys.stderr, flush=True)
     with tempfile.TemporaryDirectory(dir=folder) as name:
         work = Path(name)
         for part in ("lists/partial", "cache", "hooks"):
@@ -30,33 +35,36 @@ def unpack(package: str, folder: Path, mend: str) -> None:
             "#clear APT::Update::Pre-Invoke;\n#clear APT::Update::Post-Invoke;\n"
             "#clear APT::Update::Post-Invoke-Success;\n"
         )
-        apt = ["apt-get", "-qq", "-c", str(work / "apt.conf"), "-oAcquire::Languages=none"]
-        apt += [f"-oDir::State::Lists={work / 'lists'}", f"-oDir::Cache={work / 'cache'}"]
-        apt += ["-oAPT::Sandbox::User=root"]  # Its own user cannot reach into the cache.
-        if source := _newer_debian():
+        options = ["-c", str(work / "apt.conf"), "-oAcquire::Languages=none"]
+        options += [f"-oDir::State::Lists={work / 'lists'}", f"-oDir::Cache={work / 'cache'}"]
+        options += ["-oAPT::Sandbox::User=root"]  # Its own user cannot reach into the cache.
+        if source := _debian_source(debian_suite):
             (work / "sources.list").write_text(source)
-            apt += [f"-oDir::Etc::SourceList={work / 'sources.list'}", "-oDir::Etc::SourceParts=-"]
-        updated = subprocess.run([*apt, "update"], capture_output=True, text=True, check=False)
-        fetched = subprocess.run(
-            [*apt, "download", package], cwd=work, capture_output=True, text=True, check=False
-        )
-        if fetched.returncode:  # A failed update alone may be about a source that we do not need.
+            options += [f"-oDir::Etc::SourceList={work / 'sources.list'}", "-oDir::Etc::SourceParts=-"]
+        run = partial(subprocess.run, cwd=work, capture_output=True, text=True, check=False)
+        # A failed update alone may be about a source that we do not need.
+        updated = run(["apt-get", "-qq", *options, "update"])
+        offered = run(["apt-cache", *options, "madison", package]).stdout
+        newest = re.search(rf"\| *((?:[0-9]+:)?{start}\S+) *\|.* Packages$", offered, re.M)
+        if newest is None:
+            raise Unavailable(f"apt offers no {wanted}. {mend}\n{updated.stderr}".strip())
+        fetched = run(["apt-get", "-qq", *options, "download", f"{package}={newest[1]}"])
+        if fetched.returncode:
             said = (updated.stderr + fetched.stderr).strip()
-            raise Unavailable(f"apt could not fetch {package}. {mend} It said:\n{said}")
+            raise Unavailable(f"apt could not fetch {wanted}. {mend} It said:\n{said}")
         subprocess.run(["dpkg-deb", "--extract", next(work.glob("*.deb")), folder], check=True)
 
 
-def _newer_debian() -> str | None:
-    """Debian 12's programs are too old, but 13's run on it. Other systems keep to their own sources."""
+def _debian_source(suite: str) -> str | None:
+    """Debian has one version in each suite, and these run on its others. Other systems keep to their own."""
     try:
-        codename = platform.freedesktop_os_release().get("VERSION_CODENAME")
+        release = platform.freedesktop_os_release()
     except OSError:
         return None
-    if codename != "bookworm":
+    if release.get("ID") != "debian":
         return None
     targets = ["apt-get", "indextargets", "--no-release-info", "--format", "$(RELEASE) $(REPO_URI)"]
     listed = subprocess.run(targets, capture_output=True, text=True, check=False).stdout
-    mirror = re.search(r"^(?:bookworm|oldstable) (\S+/debian/?)$", listed, re.MULTILINE) or re.search(
-        r"^(?:bookworm|oldstable) (\S+)$", listed, re.MULTILINE
-    )
-    return f"deb [signed-by={_DEBIAN_KEYS}] {mirror[1]} trixie main\n" if mirror else None
+    own = rf"^(?:{re.escape(release.get('VERSION_CODENAME', 'sid'))}|(?:old|un)?stable|testing|sid) "
+    mirror = re.search(rf"{own}(\S+/debian/?)$", listed, re.M) or re.search(rf"{own}(\S+)$", listed, re.M)
+    return f"deb [signed-by={_DEBIAN_KEYS}] {mirror[1]} {suite} main\n" if mirror else None

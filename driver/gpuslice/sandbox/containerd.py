@@ -1,36 +1,61 @@
-"""Finds a containerd that knows CDI, which is 1.7 or later. conda-forge has none.
+"""Finds containerd 2, or 1.7, which is the first that knows CDI. conda-forge has neither.
 
-The host's own is used if it will do. Otherwise apt unpacks one into the cache.
+The host's own is used if it is of the version wanted. Otherwise apt unpacks one into the cache.
 """
 
 import re
 import shutil
 import subprocess
+import sys
+from functools import partial
 from pathlib import Path
 
+from gpuslice.api.errors import BadInput
 from gpuslice.sandbox import apt
 from gpuslice.sandbox.programs import Unavailable, cached
 
 PROGRAMS = ("containerd", "containerd-shim-runc-v2", "ctr")
-_MEND = "Install containerd 1.7 or later with your package manager; its service need not run."
+NEWER, OLDER = "2", "1.7"
+_DEBIAN_SUITES = {NEWER: "forky", OLDER: "trixie"}
 
 
-def find() -> Path:
-    """The folder that holds `PROGRAMS`."""
-    if (found := shutil.which("containerd")) and _will_do(folder := Path(found).resolve().parent):
+def check_version(version: str | None) -> None:
+    if version is not None and version not in _DEBIAN_SUITES:
+        raise BadInput(f"the sandbox has no containerd {version[:80]!r}: choose {NEWER} or {OLDER}")
+
+
+def find(version: str | None = None) -> Path:
+    """The folder that holds `PROGRAMS`. Without a `version`, it is 2 wherever this machine can have that."""
+    check_version(version)
+    if version is None:
+        try:
+            return find(NEWER)
+        except Unavailable as lack:
+            try:
+                folder = find(OLDER)
+            except Unavailable:
+                raise lack from None
+            print(f"Using containerd {OLDER}, because {lack}", file=sys.stderr, flush=True)
+            return folder
+    if (found := shutil.which("containerd")) and _runs_as(version, folder := Path(found).resolve().parent):
         return folder
-    return cached("containerd", _unpack) / "usr" / "bin"
+    return cached(f"containerd-{version}", partial(_unpack, version)) / "usr" / "bin"
 
 
-def _will_do(folder: Path) -> bool:
-    if not all((folder / name).is_file() for name in PROGRAMS):
-        return False
+def version_of(folder: Path) -> str:
+    """Such as 2.1.9. Empty if it does not run here."""
     said = subprocess.run([folder / "containerd", "--version"], capture_output=True, text=True, check=False)
-    version = re.search(r" v?([0-9]+)\.([0-9]+)\.", said.stdout)
-    return version is not None and (int(version[1]), int(version[2])) >= (1, 7)
+    number = re.search(r" v?([0-9]+\.[0-9]+\.[0-9]+)", said.stdout)
+    return number[1] if number else ""
 
 
-def _unpack(folder: Path) -> None:
-    apt.unpack("containerd", folder, _MEND)
-    if not _will_do(folder / "usr" / "bin"):
-        raise Unavailable(f"the containerd that apt offers is too old, or does not run here. {_MEND}")
+def _runs_as(version: str, folder: Path) -> bool:
+    complete = all((folder / name).is_file() for name in PROGRAMS)
+    return complete and version_of(folder).startswith(f"{version}.")
+
+
+def _unpack(version: str, folder: Path) -> None:
+    mend = f"Install containerd {version} with your package manager; its service need not run."
+    apt.unpack("containerd", folder, mend, version=version, debian_suite=_DEBIAN_SUITES[version])
+    if not _runs_as(version, folder / "usr" / "bin"):
+        raise Unavailable(f"the containerd {version} that apt offers does not run here. {mend}")

@@ -33,6 +33,8 @@ class Shape:
     hollow_nodes: int = 0
     gpus: str = "2xA100,2xL4"
     kubernetes: str = programs.KUBERNETES_VERSION
+    containerd: str | None = None
+    """`2` or `1.7`. By default, the first of those that this machine can have."""
     settings: tuple[str, ...] = ()
     """For the chart, each as helm's --set takes it."""
     image: Path | None = None
@@ -43,6 +45,7 @@ def why_no_real_nodes() -> str | None:
     """None if this user can have them on this machine."""
     try:
         _check_real_nodes()
+        containerd.find()
     except Unavailable as reason:
         return str(reason)
     return None
@@ -61,7 +64,6 @@ def _check_real_nodes() -> None:
     if subprocess.run(trial, capture_output=True, check=False).returncode:
         raise Unavailable("real nodes need to make namespaces. In a container, make it a privileged one.")
     cgroups.parents()
-    containerd.find()
 
 
 @contextmanager
@@ -125,6 +127,7 @@ def down(directory: Path) -> bool:
 def _plan(shape: Shape) -> Plan:
     """Refuses what is wrong, and fetches what is needed, before anything is made."""
     mock_spec.parse(shape.gpus)
+    containerd.check_version(shape.containerd)
     if not shape.nodes + shape.hollow_nodes:
         raise BadInput("a sandbox needs a node: raise --nodes or --hollow-nodes")
     if shape.image:
@@ -135,7 +138,7 @@ def _plan(shape: Shape) -> Plan:
     chart.check_settings(folders["kubernetes"] / "helm", shape.kubernetes, shape.settings)
     if shape.nodes:
         _check_real_nodes()
-        folders |= {"runtime": programs.runtime(), "containerd": containerd.find()}
+        folders |= {"runtime": programs.runtime(), "containerd": containerd.find(shape.containerd)}
     return Plan(
         format="gpuslice-sandbox-1",
         id=secrets.token_hex(4),
@@ -231,7 +234,8 @@ def _wait_until_ready(
         wait(cluster.kubeconfig.exists, "the control plane")
     if os.geteuid() == 0 and os.environ.get("SUDO_UID", "").isdecimal():
         os.chown(cluster.kubeconfig, int(os.environ["SUDO_UID"]), -1)
-    kinds = {"with kubelet and containerd": plan.nodes, "hollow": plan.hollow_nodes}
+    runtime = containerd.version_of(Path(plan.programs["containerd"])) if plan.nodes else ""
+    kinds = {f"with kubelet and containerd {runtime}": plan.nodes, "hollow": plan.hollow_nodes}
     with step("Starting nodes: " + ", ".join(f"{count} {kind}" for kind, count in kinds.items() if count)):
         wait(state.started.exists, "the nodes")
     if plan.nodes:
