@@ -194,6 +194,26 @@ def test_taints_cordons_and_pod_counts_each_refuse_under_their_own_name(nodes):
 
 
 @pytest.mark.parametrize(
+    ("value", "operator", "bound", "tolerated"),
+    [
+        ("1000", "Gt", "950", True),
+        ("950", "Gt", "950", False),
+        ("1000", "Lt", "950", False),
+        ("0", "Lt", "1", True),
+        ("0", "Gt", "-1", True),
+        ("high", "Gt", "1", False),
+        ("", "Lt", "1", False),
+        ("0950", "Gt", "1", False),
+        (str(1 << 63), "Gt", "1", False),
+    ],
+)
+def test_gt_and_lt_compare_a_taints_value_as_an_integer(nodes, value, operator, bound, tolerated):
+    nodes.set_node(node("a", taints=[{"key": "sla", "value": value, "effect": "NoSchedule"}]))
+    toleration = {"key": "sla", "operator": operator, "value": bound}
+    assert ("a" in fitting(nodes, pod(tolerations=[toleration]))) == tolerated
+
+
+@pytest.mark.parametrize(
     ("volume", "claim", "expected"),
     [
         pytest.param(

@@ -4,8 +4,12 @@ The structs hold only the fields we read, which is what keeps watches cheap. So 
 whole: send a patch. Their maps are plain dicts, for speed; treat them as frozen too.
 """
 
+import re
+
 import msgspec
 from msgspec import field
+
+_DECIMAL = re.compile(r"0|-?[1-9][0-9]{0,18}")
 
 
 class Struct(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, rename="camel", gc=False):
@@ -95,4 +99,14 @@ class Toleration(Struct, frozen=True, kw_only=True):
     def tolerates(self, taint: Taint) -> bool:
         if self.effect not in ("", taint.effect) or self.key not in ("", taint.key):
             return False
+        if self.operator in ("Gt", "Lt"):
+            if not (_is_int64(taint.value) and _is_int64(self.value)):
+                return False
+            value, bound = int(taint.value), int(self.value)
+            return value > bound if self.operator == "Gt" else value < bound
         return self.operator == "Exists" or (self.operator in ("", "Equal") and self.value == taint.value)
+
+
+def _is_int64(text: str) -> bool:
+    """Stricter than in a label selector: no plus sign, and no leading zero."""
+    return bool(_DECIMAL.fullmatch(text)) and -(1 << 63) <= int(text) < 1 << 63
