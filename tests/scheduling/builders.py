@@ -122,9 +122,9 @@ def slice_config(limit, **fields):
     return {"opaque": {"driver": OURS, "parameters": parameters}, **fields}
 
 
-def cluster_of(*objects):
+def cluster_of(*objects, drivers=None):
     """With the classes `gpu` and `nic`, and a Node for each that a slice names, unless one is given."""
-    cluster = Cluster()
+    cluster = Cluster(drivers)
     cluster.set_class(device_class("gpu", f'device.driver == "{OURS}"'))
     cluster.set_class(device_class("nic", f'device.driver == "{NICS}"'))
     given = {each.metadata.name for each in objects if isinstance(each, Node)}

@@ -2,16 +2,19 @@
 
 import pytest
 
-from gpuslice.scheduling.outcomes import Fault, Shortage
+from gpuslice.scheduling.outcomes import Fault, Placed, Shortage
+from gpuslice.scheduling.place import place
 from tests.scheduling.builders import (
     NICS,
     OURS,
     ask,
     claim,
+    cluster_of,
     device,
     device_class,
     gpu,
     node,
+    pod,
     slice_config,
     where,
 )
@@ -250,3 +253,10 @@ CASES = {
 @pytest.mark.parametrize("name", CASES)
 def test_rule(name):
     hold(CASES[name])
+
+
+@pytest.mark.parametrize(("allocated", "fits"), [((OURS,), True), ((OURS, NICS), False)])
+def test_an_unknown_field_rules_out_only_a_pool_that_we_allocate(allocated, fits):
+    cluster = cluster_of(*TWO, *nics(device("nic", {"skipNodeOperations": ["*"]})), drivers=allocated)
+    claims = [claim(ask(**ALL)), claim(ask(of="nic"), name="theirs")]
+    assert isinstance(place(cluster, pod(), claims, policy="first-fit"), Placed) == fits

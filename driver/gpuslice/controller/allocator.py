@@ -75,7 +75,7 @@ class Allocator:
         self._news = asyncio.Event()
         self.in_step = asyncio.Event()
         self._bench, self.timings = Bench(), Timings()
-        cluster, events = Cluster(), Recorder(client, CONTROLLER)
+        cluster, events = Cluster(rules.drivers), Recorder(client, CONTROLLER)
         self.admission = admission = Admission(cluster, rules, predictor, self, clock, _log_fault)
         self.view = view = View(client, cluster, admission.roster, self, namespace)
         docket, lobby = Docket(self._news.set, self._close), Lobby(admission, self._touch)

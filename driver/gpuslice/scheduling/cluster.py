@@ -1,6 +1,6 @@
 """Everything that a placement is decided from."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 
 import numpy as np
@@ -26,7 +26,9 @@ class Cluster:
     changed anything that a decision reads, so that a waiting pod need not be judged again for nothing.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, drivers: Collection[str] | None = None) -> None:
+        """`drivers` are those whose devices we allocate. None is all."""
+        self._drivers = drivers
         self.nodes = Nodes()
         self._nowhere = self.nodes.row("")  # stands in where devices are known, but no node is
         self.devices = Devices(self.nodes)
@@ -35,8 +37,17 @@ class Cluster:
         self.allowances = Allowances(self.classes)
 
     def set_slice(self, resource_slice: ResourceSlice) -> bool:
-        """Raises `BadInput`, and changes nothing, for a malformed quantity: only a file can hold one."""
+        """Raises `BadInput`, and changes nothing, for a malformed quantity: only a file can hold one.
+
+        A field that we do not know rules out only a pool that we allocate. Of any other we only estimate
+        whether it has room, and kube-scheduler, which knows the field, decides.
+        """
+        if resource_slice.unknown_fields and not self._allocates(resource_slice.spec.driver):
+            resource_slice = replace(resource_slice, unknown_fields=())
         return self.devices.set_slice(resource_slice)
+
+    def _allocates(self, driver: str) -> bool:
+        return self._drivers is None or driver in self._drivers
 
     def remove_slice(self, name: str) -> bool:
         """What claims hold of its devices stays held, in case they come back."""
