@@ -133,7 +133,8 @@ def test_the_examples_fit_with_no_warning(check):
 
 
 def test_the_attributes_known_without_a_slice_are_the_ones_that_the_plugin_publishes():
-    devices = resource_slice("a", [card(0, pcie_root="pci0000:00", numa_node=0, nvlink_group=0)]).spec.devices
+    gpu = card(0, pcie_root="pci0000:00", pci_bus_id="0000:01:00.0", numa_node=0, nvlink_group=0)
+    devices = resource_slice("a", [gpu]).spec.devices
     views = [view("gpuslice.dev", each) for each in devices]
     assert Vocabulary(views).kinds == Vocabulary().kinds
     assert {path[2] for path in Vocabulary().kinds.keys() - views[0].paths()} == {"profile"}

@@ -45,6 +45,7 @@ def test_every_fact_of_a_card_is_found(node):
         None,
         None,
     )
+    assert gpu.pci_bus_id == made[4].pci_address
 
 
 def test_what_the_driver_reserves_is_not_for_sale(node):

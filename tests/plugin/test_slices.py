@@ -10,7 +10,8 @@ def devices(*gpus):
 
 
 def test_a_gpu_is_published_under_the_public_names():
-    assert devices(card(3, numa_node=0, nvlink_group=0, pcie_root="pci0000:16", memory=14912 << 20)) == [
+    place = {"numa_node": 0, "nvlink_group": 0, "pcie_root": "pci0000:16", "pci_bus_id": "0000:1a:00.0"}
+    assert devices(card(3, memory=14912 << 20, **place)) == [
         {
             "name": "gpu-3",
             "allowMultipleAllocations": True,
@@ -26,6 +27,8 @@ def test_a_gpu_is_published_under_the_public_names():
                 "numaNode": {"int": 0},
                 "nvlinkGroup": {"int": 0},
                 "resource.kubernetes.io/pcieRoot": {"string": "pci0000:16"},
+                "resource.kubernetes.io/pciBusID": {"string": "0000:1a:00.0"},
+                "resource.kubernetes.io/numaNode": {"int": 0},
             },
             "capacity": {
                 "memory": {
@@ -42,10 +45,8 @@ def test_a_gpu_is_published_under_the_public_names():
 
 
 def test_what_is_unknown_is_left_out_so_that_match_attribute_cannot_pair_on_it():
-    assert (
-        not {"numaNode", "nvlinkGroup", "resource.kubernetes.io/pcieRoot"}
-        & devices(card(0))[0]["attributes"].keys()
-    )
+    names = {name.rpartition("/")[2] for name in devices(card(0))[0]["attributes"]}
+    assert not {"numaNode", "nvlinkGroup", "pcieRoot", "pciBusID"} & names
 
 
 def test_a_card_in_mig_mode_is_offered_only_as_its_instances():

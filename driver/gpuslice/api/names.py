@@ -41,4 +41,6 @@ CONVERTED = f"{DRIVER}/converted"
 
 # Kubernetes' own.
 PCIE_ROOT = "resource.kubernetes.io/pcieRoot"
+PCI_BUS_ID = "resource.kubernetes.io/pciBusID"
+NUMA_NODE = "resource.kubernetes.io/numaNode"
 CLAIM_FINALIZER = "resource.kubernetes.io/delete-protection"

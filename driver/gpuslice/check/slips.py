@@ -6,7 +6,7 @@ from contextlib import suppress
 from fractions import Fraction
 
 from gpuslice.api.errors import BadInput
-from gpuslice.api.names import COMPUTE, DRIVER, MEMORY, PCIE_ROOT
+from gpuslice.api.names import COMPUTE, DRIVER, MEMORY, NUMA_NODE, PCI_BUS_ID, PCIE_ROOT
 from gpuslice.api.quantity import GIB, MIB, Quantity, parse_quantity
 from gpuslice.api.resource import ClassSpec, Config, DeviceClaim, ExactRequest, Selector
 from gpuslice.api.share import ALL_COMPUTE
@@ -20,6 +20,7 @@ _OUR_ATTRIBUTES = {
     "int": ("index", "numaNode", "nvlinkGroup"),
     "semver": ("computeCapability", "driverVersion", "cudaVersion"),
 }
+_STANDARD = {PCIE_ROOT: "string", PCI_BUS_ID: "string", NUMA_NODE: "int"}
 _MOST_VALUES = 100
 
 
@@ -30,7 +31,7 @@ class Vocabulary:
         self.kinds: dict[Path, set[str]] = {
             ("attributes", DRIVER, name): {kind} for kind, names in _OUR_ATTRIBUTES.items() for name in names
         }
-        self.kinds["attributes", *PCIE_ROOT.split("/")] = {"string"}
+        self.kinds |= {("attributes", *name.split("/")): {kind} for name, kind in _STANDARD.items()}
         self.kinds |= {("capacity", DRIVER, name): {"quantity"} for name in (MEMORY, COMPUTE)}
         self.capacities = {MEMORY, COMPUTE}
         self.texts: dict[Path, set[str]] = {("driver",): {DRIVER}}

@@ -57,6 +57,7 @@ class Gpu(msgspec.Struct, frozen=True, kw_only=True):
     memory: int
     numa_node: int | None = None
     pcie_root: str | None = None
+    pci_bus_id: str | None = None
     # The lowest index among the GPUs that NVLink joins it to; None if it joins none.
     nvlink_group: int | None = None
     # None unless MIG is on, in which case the card can be used only through these.
@@ -145,6 +146,7 @@ def _describe(handle: Any, index: int, sysfs: Path, address: str) -> Gpu:
         memory=_usable_memory(handle),
         numa_node=topology.numa_node(sysfs, address),
         pcie_root=topology.pcie_root(sysfs, address),
+        pci_bus_id=address,
         mig_instances=_mig_instances(handle) if mig_on else None,
     )
 

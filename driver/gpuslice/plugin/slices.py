@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from gpuslice.api import health
 from gpuslice.api.health import Outage
 from gpuslice.api.meta import Metadata
-from gpuslice.api.names import COMPUTE, DRIVER, MEMORY, PCIE_ROOT
+from gpuslice.api.names import COMPUTE, DRIVER, MEMORY, NUMA_NODE, PCI_BUS_ID, PCIE_ROOT
 from gpuslice.api.quantity import format_quantity
 from gpuslice.api.resource import (
     Attribute,
@@ -130,6 +130,7 @@ def _attributes(offer: Offer) -> dict[str, Attribute]:
         "architecture": gpu.architecture,
         "profile": offer.mig.profile if offer.mig else None,
         PCIE_ROOT: gpu.pcie_root,
+        PCI_BUS_ID: gpu.pci_bus_id,
     }
     versions = {
         "computeCapability": gpu.compute_capability,
@@ -139,6 +140,7 @@ def _attributes(offer: Offer) -> dict[str, Attribute]:
     integers = {
         "index": gpu.index,
         "numaNode": gpu.numa_node,
+        NUMA_NODE: gpu.numa_node,
         # MIG instances cannot use NVLink.
         "nvlinkGroup": None if offer.mig else gpu.nvlink_group,
     }

@@ -120,6 +120,7 @@ def as_discovered(spec: str, seed: str) -> Iterator[Gpu]:
             memory=profile.usable,
             numa_node=card.numa_node,
             pcie_root=card.pcie_root,
+            pci_bus_id=card.pci_address,
             nvlink_group=min(group) if len(group) > 1 else None,
             mig_instances=instances or None,
         )
