@@ -60,6 +60,27 @@ def test_a_lost_card_takes_its_mig_instances_with_it_and_nothing_else(state):
 
 
 @own_process
+def test_an_xid_names_the_gpu_instance_that_it_was_given_to(state):
+    mock.create(state, "A100:3g.40gb+1g.10gb")
+    card, events = handle(0), nvml.nvmlEventSetCreate()
+    nvml.nvmlDeviceRegisterEvents(card, 0x8, events)
+    for name in ("gpu-0-mig-2-0", "gpu-0"):
+        assert CliRunner().invoke(command.app, [name, "xid=61", f"--mock-state={state}"]).exit_code == 0
+    own = nvml.nvmlDeviceGetGpuInstanceId(nvml.nvmlDeviceGetMigDeviceHandleByIndex(card, 1))
+    assert [nvml.nvmlEventSetWait_v2(events, 1000).gpuInstanceId for _ in range(2)] == [own, 0xFFFFFFFF]
+
+
+@own_process
+def test_a_compute_mode_lasts_until_recovery(state):
+    modes = []
+    for fault in ("exclusive", "xid=13", "prohibited", "recover"):
+        inject(state, 0, fault)
+        modes.append(nvml.nvmlDeviceGetComputeMode(handle(0)))
+    exclusive = nvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS
+    assert modes == [exclusive, exclusive, nvml.NVML_COMPUTEMODE_PROHIBITED, nvml.NVML_COMPUTEMODE_DEFAULT]
+
+
+@own_process
 def test_a_call_to_a_hung_card_returns_only_when_it_recovers(state):
     call = threading.Thread(target=nvml.nvmlDeviceGetName, args=(handle(0),), daemon=True)
     inject(state, 0, "hang")
@@ -76,6 +97,8 @@ def test_a_call_to_a_hung_card_returns_only_when_it_recovers(state):
     [
         (["gpu-7", "lost"], "choose from gpu-0, gpu-1"),
         (["../gpu-0", "lost"], "not the name of a card"),
+        (["gpu-0-mig-1-0", "xid=61"], "gpu-0 has no GPU instance 1"),
+        (["gpu-0-mig-1-0", "lost"], "give 'lost' to gpu-0"),
         (["gpu-0", "xid"], "write xid=NUMBER"),
     ],
 )

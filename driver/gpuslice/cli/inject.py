@@ -13,9 +13,13 @@ app = typer.Typer()
 
 @app.command("inject")
 def inject(
-    gpu: Annotated[str, typer.Argument(metavar="GPU", help="Such as gpu-0.")],
+    gpu: Annotated[str, typer.Argument(metavar="GPU", help="Such as gpu-0 or, for an Xid, gpu-0-mig-1-0.")],
     fault: Annotated[
-        str, typer.Argument(metavar="FAULT", help="xid=NUMBER, ecc, ecc-corrected, lost, hang or recover.")
+        str,
+        typer.Argument(
+            metavar="FAULT",
+            help="xid=NUMBER, ecc, ecc-corrected, lost, hang, exclusive, prohibited or recover.",
+        ),
     ],
     mock_state: Annotated[
         Path,
@@ -25,7 +29,7 @@ def inject(
     """Make a mock GPU of this machine ill, or well again. In a cluster, run it in the agent's container."""
     from gpuslice.gpu import mock_faults
 
-    name = re.fullmatch(r"gpu-([0-9]{1,4})", gpu)
+    name = re.fullmatch(r"gpu-([0-9]{1,4})(?:-mig-([0-9]{1,2})-0)?", gpu)
     if name is None:
         raise BadInput(f"{gpu[:80]!r} is not the name of a card: write one such as gpu-0")
-    mock_faults.inject(mock_state, int(name[1]), fault)
+    mock_faults.inject(mock_state, int(name[1]), fault, int(name[2]) if name[2] else None)

@@ -10,13 +10,18 @@ from pathlib import Path
 from gpuslice.api.errors import BadInput, GpusliceError
 from gpuslice.gpu import mock
 
-FAULTS = "xid=NUMBER, ecc, ecc-corrected, lost, hang or recover"
+FAULTS = "xid=NUMBER, ecc, ecc-corrected, lost, hang, exclusive, prohibited or recover"
 
-# `struct faults` in native/mock/nvml_health.c: these counters, and then a ring of events.
+# `struct faults` in native/mock/nvml_health.c: these counters, a ring of events, the compute mode, and
+# the GPU instance of each event.
 _AT = mock.FILE_SIZE - 4096
 _COUNTERS = struct.Struct("=6I")
 _EVENT = struct.Struct("=2I")
+_WORD = struct.Struct("=I")
 _KEPT_EVENTS = 64
+_MODE_AT = _AT + _COUNTERS.size + _KEPT_EVENTS * _EVENT.size
+_INSTANCES_AT = _MODE_AT + _WORD.size
+_COMPUTE_MODES = {"recover": 0, "prohibited": 2, "exclusive": 3}
 _CORRECTED_ECC, _UNCORRECTED_ECC, _XID = 1, 2, 8
 _RESET = 1
 # After these the driver asks for a reset. Any other Xid is an event and no more.
@@ -33,9 +38,17 @@ class _Counters:
     events: int
 
 
-def inject(state: Path, index: int, fault: str) -> None:
-    """`fault` is one of `FAULTS`. Faults add up, and last until `recover`, which is like a reset."""
+def inject(state: Path, index: int, fault: str, gpu_instance: int | None = None) -> None:
+    """`fault` is one of `FAULTS`. Faults add up, and last until `recover`, which is like a reset.
+
+    An Xid can be put down to one `gpu_instance` of a card in MIG mode.
+    """
     path = state / f"gpu-{index}"
+    if gpu_instance is not None:
+        if not fault.startswith("xid="):
+            raise BadInput(f"only an Xid can be a MIG instance's own: give {fault[:80]!r} to {path.name}")
+        if not (state / f"{path.name}-mig-{gpu_instance - 1}").exists():
+            raise BadInput(f"{path.name} has no GPU instance {gpu_instance}: see its node's ResourceSlice")
     try:
         with path.open("r+b", buffering=0) as file:
             if os.fstat(file.fileno()).st_size != mock.FILE_SIZE:
@@ -43,9 +56,12 @@ def inject(state: Path, index: int, fault: str) -> None:
             fcntl.flock(file, fcntl.LOCK_EX)
             counters = _Counters(*_COUNTERS.unpack(os.pread(file.fileno(), _COUNTERS.size, _AT)))
             if event := _apply(fault, counters):
-                slot = _AT + _COUNTERS.size + counters.events % _KEPT_EVENTS * _EVENT.size
-                os.pwrite(file.fileno(), _EVENT.pack(*event), slot)
+                slot = counters.events % _KEPT_EVENTS
+                os.pwrite(file.fileno(), _EVENT.pack(*event), _AT + _COUNTERS.size + slot * _EVENT.size)
+                os.pwrite(file.fileno(), _WORD.pack(gpu_instance or 0), _INSTANCES_AT + slot * _WORD.size)
                 counters.events += 1
+            if fault in _COMPUTE_MODES:
+                os.pwrite(file.fileno(), _WORD.pack(_COMPUTE_MODES[fault]), _MODE_AT)
             os.pwrite(file.fileno(), _COUNTERS.pack(*vars(counters).values()), _AT)
     except (FileNotFoundError, NotADirectoryError):
         there = ", ".join(sorted(each.name for each in state.glob("gpu-*") if "-mig-" not in each.name))
@@ -76,6 +92,6 @@ def _apply(fault: str, counters: _Counters) -> tuple[int, int] | None:
         case "recover":
             counters.lost = counters.hung = counters.recovery_action = 0
             counters.corrected = counters.uncorrected = 0
-        case _:
+        case _ if fault not in _COMPUTE_MODES:
             raise BadInput(f"{fault[:80]!r} is not a fault: write {FAULTS}")
     return None

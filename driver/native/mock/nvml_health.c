@@ -1,4 +1,4 @@
-/* NVML: events, errors, and GPUs that are lost or do not answer. */
+/* NVML: events, errors, compute modes, and GPUs that are lost or do not answer. */
 #include "nvml_abi.h"
 
 #include <stdlib.h>
@@ -17,6 +17,8 @@ struct faults {
     struct {
         uint32_t type, data;
     } events[KEPT_EVENTS];
+    uint32_t compute_mode;
+    uint32_t event_instances[KEPT_EVENTS]; /* each event's GPU instance; 0, which the mock gives to none, is the card */
 };
 
 _Static_assert(sizeof(struct gpu) <= FAULTS_AT, "the faults lie beyond the GPU");
@@ -93,7 +95,9 @@ static nvmlReturn next_event(struct watch *watch, struct event *event) {
     while (watch->seen != faults.event_count) {
         uint32_t slot = watch->seen++ % KEPT_EVENTS;
         if (!(faults.events[slot].type & watch->types)) continue;
-        *event = (struct event){watch->card, faults.events[slot].type, faults.events[slot].data, NO_INSTANCE, NO_INSTANCE};
+        unsigned instance = faults.event_instances[slot];
+        *event = (struct event){watch->card, faults.events[slot].type, faults.events[slot].data,
+                                instance ? instance : NO_INSTANCE, instance ? 0 : NO_INSTANCE};
         return NVML_SUCCESS;
     }
     return faults.lost ? NVML_GPU_IS_LOST : NVML_TIMEOUT;
@@ -118,6 +122,12 @@ NVML nvmlDeviceGetTotalEccErrors(struct device *device, unsigned kind, unsigned 
     QUERY(device, count);
     struct faults faults = faults_of(device);
     *count = kind == UNCORRECTED ? faults.uncorrected : faults.corrected;
+    return NVML_SUCCESS;
+}
+
+NVML nvmlDeviceGetComputeMode(struct device *device, unsigned *mode) {
+    QUERY(device, mode);
+    *mode = faults_of(device).compute_mode;
     return NVML_SUCCESS;
 }
 
