@@ -9,12 +9,12 @@ from gpuslice.plugin.slices import resource_slice
 from gpuslice.sandbox.hollow import as_discovered
 
 
-def gpu_slice(node="a", gpus="2xL4", out=(), state="sick"):
+def gpu_slice(node="a", gpus="2xL4", out=(), state="sick", reason="Xid"):
     """The GPUs that are `out` have been withdrawn."""
     whole = resource_slice(node, as_discovered(gpus, node))
     outages = [
         health.Outage(
-            gpu=name, uuid=name, devices={name: 1}, state=state, reason="Xid", message="reset it", since=""
+            gpu=name, uuid=name, devices={name: 1}, state=state, reason=reason, message="reset it", since=""
         )
         for name in out
     ]

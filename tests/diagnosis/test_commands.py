@@ -212,6 +212,16 @@ def test_a_check_that_is_forbidden_is_no_pass(tenant):
     assert ran.status == 1
 
 
+def test_doctor_warns_of_a_runtime_class_by_its_handler(plane, admin):
+    assert findings(admin("doctor", "--json"))["runtime-classes"].startswith("ok")
+    kind = {"apiVersion": "node.k8s.io/v1", "kind": "RuntimeClass"}
+    handlers = {"gpu": "nvidia-cdi", "isolated": "kata"}
+    plane.apply(*(kind | {"metadata": {"name": name}, "handler": each} for name, each in handlers.items()))
+    (found,) = (each for each in admin("doctor", "--json").json if each["check"] == "runtime-classes")
+    assert found["result"] == "warning" and "RuntimeClass gpu, " in found["message"]
+    assert "accept-nvidia-visible-devices-envvar-when-unprivileged = false" in found["mend"]
+
+
 def test_doctor_finds_a_fence_that_stands_but_lets_everyone_through(plane, admin, team):
     exempt = '{"spec": {"matchConditions": [{"name": "never", "expression": "false"}]}}'
     plane.kubectl("patch", "validatingadmissionpolicy", "gpuslice-fence", "--type=merge", "-p", exempt)

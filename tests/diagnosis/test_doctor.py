@@ -97,6 +97,15 @@ def test_a_sick_gpu_fails_and_a_drained_one_warns():
     ]
 
 
+def test_a_gpu_that_is_withheld_fails_only_if_its_node_must_be_put_right():
+    reasons = {"a": "DriverUpgrade", "b": "RuntimeExposesGPUs"}
+    slices = [gpu_slice(name, out=["gpu-0"], state="withheld", reason=each) for name, each in reasons.items()]
+    assert told(judge_gpus(slices))[:2] == [
+        "warning: withheld (DriverUpgrade): a/gpu-0",
+        "failed: withheld (RuntimeExposesGPUs): b/gpu-0",
+    ]
+
+
 def test_another_driver_fails_only_where_both_offer_the_same_cards():
     def theirs(name, driver):
         return replace(gpu_slice(name), spec=replace(gpu_slice(name).spec, driver=driver))

@@ -39,6 +39,10 @@ WELL = {
 TROUBLES = {
     "GpuSick": ('gpuslice_gpu_out_of_service{node="n",gpu="gpu-1",state="sick",reason="Xid"}', "1x180"),
     "GpusWithheld": ('gpuslice_gpu_out_of_service{node="n",state="withheld",reason="DevicePlugin"}', "1x180"),
+    "NodeMisconfigured": (
+        'gpuslice_gpu_out_of_service{node="n",state="withheld",reason="RuntimeExposesGPUs"}',
+        "1x180",
+    ),
     "AgentDown": ('gpuslice_agent_up{node="n"}', "1x170 0x10"),
     "PrepareFailing": ('gpuslice_prepare_failures_total{node="n",reason="Disk"}', "0+1x180"),
     "UnprepareFailing": ('gpuslice_unprepare_failures_total{node="n",reason="Disk"}', "0+1x180"),

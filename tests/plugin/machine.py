@@ -115,11 +115,13 @@ class Machine:
     ):
         self.api, self.controller, self.processes, self.namespace = api, controller, processes, namespace
         self.name = f"node-{uuid.uuid4().hex[:8]}"
+        self.mock_state = directory / "mock"
         self.settings = Settings(
             node_name=self.name,
             kubelet_directory=directory / "kubelet",
             cdi_directory=directory / "cdi",
-            mock_state=directory / "mock",
+            mock_state=self.mock_state,
+            host_root=directory / "host",
             kubeconfig=join(plane, api, self.name),
             proc=directory / "proc",
             pod_uid=str(uuid.uuid4()),
@@ -152,7 +154,7 @@ class Machine:
             "gpuslice",
             "agent",
             *flags,
-            f"--mock-state={self.settings.mock_state}",
+            f"--mock-state={self.mock_state}",
         ]
         self.processes.start("agent", [*wrapper, *command])
         self.wait_for(self._agent_status, "the agent")
@@ -342,9 +344,7 @@ class Machine:
 
     @contextmanager
     def bare_process(self, index):
-        environment = mock.environment(self.settings.mock_state) | {
-            "CUDA_VISIBLE_DEVICES": self.gpus[index].uuid
-        }
+        environment = mock.environment(self.mock_state) | {"CUDA_VISIBLE_DEVICES": self.gpus[index].uuid}
         command = [sys.executable, "-c", _BARE_PROCESS]
         with subprocess.Popen(
             command, env=environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE
@@ -356,7 +356,7 @@ class Machine:
     def program(self, claim):
         """A CUDA program under the shim, in the claim's one slice."""
         (held,) = (use.slice for use in self.uses(claim))
-        environment = mock.environment(self.settings.mock_state) | {
+        environment = mock.environment(self.mock_state) | {
             "CUDA_VISIBLE_DEVICES": held.gpu,
             "LD_PRELOAD": str(SHIM),
             "GPUSLICE_SLICES": str(self.settings.agent_directory / "slices" / held.id),

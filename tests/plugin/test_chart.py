@@ -7,6 +7,7 @@ import typer.main
 import yaml
 
 from gpuslice.cli.main import app
+from gpuslice.plugin.selinux import CONTAINER_FILE
 from gpuslice.sandbox import programs
 from gpuslice.sandbox.chart import chart_directory
 from tests.cluster import skip_if_unavailable
@@ -64,6 +65,19 @@ def test_values_reach_the_commands():
         2e6,
     ]
     assert agent["livenessProbe"]["exec"]["command"][-1] == str(options["state_dir"])
+
+
+@pytest.mark.parametrize(
+    ("settings", "allowed", "context"),
+    [
+        ([], False, CONTAINER_FILE),
+        (["plugin.allowUnclaimedGPUs=null,plugin.seLinuxContext=null"], False, None),  # --reuse-values
+        (["plugin.allowUnclaimedGPUs=true,plugin.seLinuxContext="], True, ""),
+    ],
+)
+def test_the_nodes_guards_are_on_unless_turned_off(settings, allowed, context):
+    options = understood(pod(*settings)["containers"][0]["command"])
+    assert (options["allow_unclaimed_gpus"], options["selinux_context"]) == (allowed, context)
 
 
 def test_with_mock_gpus_nothing_is_privileged_and_the_host_is_not_mounted():

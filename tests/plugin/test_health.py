@@ -13,13 +13,11 @@ from gpuslice.api import health
 from gpuslice.cli.main import main
 from gpuslice.gpu.mock_faults import inject
 from gpuslice.kube import kinds
-from gpuslice.plugin.health import Policy
 from gpuslice.plugin.proto import health_pb2, health_pb2_grpc
 from tests.plugin.machine import share
+from tests.plugin.outages import QUICK, ail, change_node, event, out_of_service
 
 pytestmark = [pytest.mark.cluster, pytest.mark.slow]
-
-QUICK = Policy(recovery=0.05, interval=0.1, patience=2)
 
 
 @pytest.fixture(scope="module")
@@ -44,32 +42,8 @@ def gpuslice(plane, monkeypatch, capsys):
     return run
 
 
-def ail(machine, **faults):
-    for name, fault in faults.items():
-        inject(machine.settings.mock_state, int(name[3:]), fault)
-
-
-def out_of_service(machine, **expected):
-    """Waits for exactly these outages, as in `gpu0="Xid"`, and returns the slice."""
-
-    def matching():
-        (stored,) = machine.slices()
-        found = {each.gpu.replace("-", ""): each.reason for each in health.outages(stored)}
-        return stored if found == expected else None
-
-    return machine.wait_for(matching, f"the outages {expected}")
-
-
 def taints(stored):
     return {each.name: f"{taint.key}={taint.value}" for each in stored.spec.devices for taint in each.taints}
-
-
-def event(machine, subject, reason):
-    return machine.wait_for(lambda: machine.api.events(subject, reason), f"the event {reason}")[-1]
-
-
-def change_node(machine, subresource="", **change):
-    machine.api.patch(kinds.NODES, machine.name, change, subresource=subresource)
 
 
 def holders_of_nvml(machine):
@@ -119,6 +93,28 @@ def test_a_fatal_xid_takes_a_gpu_out_until_it_recovers_and_a_harmless_one_does_n
     assert machine.booked() == {held.metadata.uid, small.metadata.uid}
     event(machine, machine.name, "GpuInService")
     assert ["gpu-0" in each for each in machine.api.events(machine.name, "GpuSick")] == [True]
+
+
+def test_an_xid_of_one_mig_instance_leaves_the_others_in_service(machine, gpuslice):
+    claims = [machine.claim(share(f"gpu-3-mig-{number}-0")) for number in (1, 2)]
+    spared, struck = (machine.pod(each).metadata.name for each in claims)
+    assert all(map(machine.prepare, claims))
+    machine.restart_plugin(health=replace(QUICK, recovery=3600))
+    inject(machine.mock_state, 3, "xid=61", gpu_instance=2)
+    assert taints(out_of_service(machine, gpu3="Xid")) == {"gpu-3-mig-2-0": "gpuslice.dev/sick=Xid"}
+    assert "GPU instance 2" in event(machine, struck, "GpuSick")
+    with machine.dial(machine.settings.endpoint) as channel:
+        stub = health_pb2_grpc.DRAResourceHealthStub(channel)
+        reply = next(stub.NodeWatchResources(health_pb2.NodeWatchResourcesRequest(), timeout=60))
+    unwell = [each.device.device_name for each in reply.devices if each.health != health_pb2.HEALTHY]
+    assert unwell == ["gpu-3-mig-2-0"]
+
+    assert gpuslice(f"drain {machine.name} gpu-3")[1].startswith(f"{machine.name}/gpu-3 drained")
+    assert len(taints(machine.slices()[0])) == 2
+    assert event(machine, spared, "GpuDrained") and not machine.api.events(spared, "GpuSick")
+    assert gpuslice(f"drain {machine.name} gpu-3 --undo")[0] == 0
+    machine.restart_plugin()
+    out_of_service(machine)
 
 
 def test_a_hung_gpu_holds_up_no_other_and_a_restart_brings_no_sick_one_back_early(machine):

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+from gpuslice.gpu.discovery import MigInstance
 from gpuslice.gpu.sightings import Sighting, Vitals
 from gpuslice.plugin import health_file
 from gpuslice.plugin.ward import Ward
@@ -56,6 +57,45 @@ def test_it_stays_out_while_the_driver_asks_for_a_reset_and_keeps_the_first_caus
     ward.see([seen(xids=(48,))], 0)
     assert returns_at(ward, 1, vitals=Vitals(recovery_action=1)) is None and reasons(ward) == ["Xid"]
     assert returns_at(ward, 2000) == 2010
+
+
+def cut_up(**facts):
+    instances = tuple(
+        MigInstance(uuid=f"MIG-{n}", index=n, gpu_instance=n, compute_instance=0, profile="1g", memory=1)
+        for n in range(3)
+    )
+    return seen(gpu=card(0, mig_instances=instances), **facts)
+
+
+@pytest.mark.parametrize(
+    ("rounds", "reason", "instances"),
+    [
+        ([{"instance_xids": ((0, 74), (1, 13))}], "Xid", (0,)),
+        ([{"instance_xids": ((1, 13),)}], "", ()),
+        ([{"instance_xids": ((2, 74),)}, {"instance_xids": ((1, 74),)}], "Xid", (1, 2)),
+        ([{"instance_xids": ((9, 74),)}], "Xid", ()),
+        ([{"instance_xids": ((1, 74),), "vitals": Vitals(recovery_action=1)}], "NeedsReset", ()),
+        ([{"instance_xids": ((1, 74),)}, {"error": "GPU is lost"}], "Lost", ()),
+        ([{"xids": (74,)}, {"instance_xids": ((1, 74),)}], "Xid", ()),
+        ([{"error": "GPU is lost"}, {"instance_xids": ((1, 74),)}], "Lost", ()),
+    ],
+    ids=[
+        "its own",
+        "a program's",
+        "one and then another",
+        "of an instance that we do not know",
+        "with a reset asked for",
+        "and then the card is lost",
+        "after the card's own",
+        "while the card has yet to return",
+    ],
+)
+def test_an_xid_is_confined_to_its_gpu_instance_only_while_the_card_is_well(rounds, reason, instances):
+    ward = Ward((), 10)
+    for now, facts in enumerate(rounds):
+        ward.see([cut_up(**facts)], now)
+    assert [(chart.reason, chart.instances) for chart in ward.charts.values()] == [(reason, instances)]
+    assert returns_at(ward, 5) and ward.charts["GPU-0"].instances == ()
 
 
 def test_each_relapse_doubles_the_wait_up_to_a_limit_and_a_long_calm_ends_that():

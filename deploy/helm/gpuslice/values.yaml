@@ -68,6 +68,11 @@ plugin:
     escaped: false
     # It uses a GPU to which it has no claim.
     unclaimed: false
+  # A node withholds its GPUs if its container runtime gives them all to any CUDA image, with no claim.
+  # With true it offers them anyway, and such containers can take the memory and time of every slice.
+  allowUnclaimedGPUs: false
+  # Under SELinux, the label that lets containers read the shim. Empty leaves its files as they are.
+  seLinuxContext: system_u:object_r:container_file_t:s0
   health:
     # How long a sick GPU must be well before it returns. Each relapse doubles it.
     recoveryTime: 10s

@@ -21,6 +21,11 @@ ALL = "all"
 OUT_OF_SERVICE = f"{DRIVER}/out-of-service"
 NEEDS_READY_POD = f"{DRIVER}/needs-ready-pod"
 
+# While this is true, NVIDIA's container runtime gives GPUs to containers that have no claim. The GPU Operator
+# sets it from the variable.
+ENVVAR_SETTING = "accept-nvidia-visible-devices-envvar-when-unprivileged"
+ENVVAR_VARIABLE = ENVVAR_SETTING.upper().replace("-", "_")
+
 _PLUGIN_LABELS = {"app.kubernetes.io/name": "gpuslice", "app.kubernetes.io/component": "node"}
 PLUGIN_SELECTOR = ",".join(f"{key}={value}" for key, value in _PLUGIN_LABELS.items())
 
@@ -44,6 +49,14 @@ class Cause(StrEnum):
     DEVICE_PLUGIN = "DevicePlugin"
     OTHER_DRIVER = "OtherDRADriver"
     DRIVER_UPGRADE = "DriverUpgrade"
+    DRIVER_FILES = "DriverFilesMissing"
+    COMPUTE_MODE = "ComputeMode"
+    SELINUX = "SELinuxLabelFailed"
+    EXPOSED = "RuntimeExposesGPUs"
+
+
+# For these the node itself cannot prepare or enforce a slice, and an admin must put it right.
+NODE_FAULTS = frozenset({Cause.DRIVER_FILES, Cause.COMPUTE_MODE, Cause.SELINUX, Cause.EXPOSED})
 
 
 class Outage(Struct, frozen=True, kw_only=True):
@@ -52,7 +65,7 @@ class Outage(Struct, frozen=True, kw_only=True):
     gpu: str
     uuid: str
     product_name: str = ""
-    # Bytes of memory, by device name: the card itself, or its MIG instances.
+    # Bytes of memory, by device name: the card itself, or those of its MIG instances that are out.
     devices: dict[str, int]
     state: str
     reason: str
@@ -65,7 +78,7 @@ class Outage(Struct, frozen=True, kw_only=True):
 
     @property
     def taint(self) -> Taint | None:
-        """A withheld GPU has none: it is someone else's, which no toleration must get round."""
+        """A withheld GPU has none: it is not ours to give, which no toleration must get round."""
         if self.state == State.WITHHELD:
             return None
         key = f"{DRIVER}/{self.state}"

@@ -10,6 +10,7 @@ class Incident(StrEnum):
     SICK = "GpuSick"
     DRAINED = "GpuDrained"
     WITHHELD = "GpuWithheld"
+    EXPOSED = "GpusExposed"
     IN_SERVICE = "GpuInService"
     REGISTRATION_FAILED = "RegistrationFailed"
     PUBLISH_FAILED = "PublishFailed"

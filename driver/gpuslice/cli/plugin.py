@@ -27,6 +27,21 @@ def plugin(
     evict_unclaimed: Annotated[
         bool, typer.Option("--evict-unclaimed", help="Evict pods that use a GPU without a claim to it.")
     ] = False,
+    allow_unclaimed_gpus: Annotated[
+        bool,
+        typer.Option(
+            "--allow-unclaimed-gpus",
+            help="Offer GPUs even if the container runtime gives them to containers that have no claim.",
+        ),
+    ] = False,
+    selinux_context: Annotated[
+        str | None,
+        typer.Option(
+            metavar="CONTEXT",
+            help="Under SELinux, the label for the files of slices. Empty leaves them as they are.",
+            show_default="the type container_file_t",
+        ),
+    ] = None,
     recovery_time: Annotated[
         str, typer.Option(metavar="DURATION", help="How long a sick GPU must be well before it returns.")
     ] = "10s",
@@ -48,6 +63,7 @@ def plugin(
     from gpuslice.metrics.endpoint import Address
     from gpuslice.plugin.health import Policy
     from gpuslice.plugin.run import Settings, run
+    from gpuslice.plugin.selinux import CONTAINER_FILE
 
     evict = {Breach.BYPASSED: evict_escaped, Breach.EXCESS: evict_escaped, Breach.UNCLAIMED: evict_unclaimed}
     settings = Settings(
@@ -59,6 +75,8 @@ def plugin(
         host_root=host_root.absolute(),
         driver_root=driver_root,
         evict=frozenset(breach for breach, asked in evict.items() if asked),
+        allow_unclaimed=allow_unclaimed_gpus,
+        selinux_context=CONTAINER_FILE if selinux_context is None else selinux_context,
         health=Policy(
             recovery=seconds("--recovery-time", recovery_time), ignored_xids=frozenset(ignore_xid or ())
         ),

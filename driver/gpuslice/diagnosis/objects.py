@@ -150,6 +150,10 @@ class Binding(Object, frozen=True, kw_only=True):
     spec: BindingSpec = BindingSpec()
 
 
+class RuntimeClass(Object, frozen=True, kw_only=True):
+    handler: str = ""
+
+
 _ADMISSION = "admissionregistration.k8s.io/v1"
 
 PODS = Kind("v1", "Pod", "pods", Pod)
@@ -157,6 +161,7 @@ EVENTS = Kind("v1", "Event", "events", Event)
 NODES = Kind("v1", "Node", "nodes", Node)
 DEPLOYMENTS = Kind("apps/v1", "Deployment", "deployments", Workload)
 DAEMON_SETS = Kind("apps/v1", "DaemonSet", "daemonsets", Workload)
+RUNTIME_CLASSES = Kind("node.k8s.io/v1", "RuntimeClass", "runtimeclasses", RuntimeClass)
 WEBHOOKS = Kind(_ADMISSION, "MutatingWebhookConfiguration", "mutatingwebhookconfigurations", Webhooks)
 POLICIES = Kind(_ADMISSION, "ValidatingAdmissionPolicy", "validatingadmissionpolicies", Object)
 BINDINGS = Kind(_ADMISSION, "ValidatingAdmissionPolicyBinding", "validatingadmissionpolicybindings", Binding)

@@ -34,7 +34,11 @@ def cards_in(slices: Iterable[ResourceSlice]) -> list[Card]:
         for device in each.spec.devices:
             name, uuid = card_of(device.name), device.attributes.get("uuid")
             cards[name] = Card(name, uuid.string or "" if uuid and name == device.name else "")
-        cards.update({outage.gpu: Card(outage.gpu, outage.uuid, outage) for outage in health.outages(each)})
+        for outage in health.outages(each):
+            # Other MIG instances of the card may still be in service.
+            names = {device.name for device in each.spec.devices if card_of(device.name) == outage.gpu}
+            if names <= outage.devices.keys():
+                cards[outage.gpu] = Card(outage.gpu, outage.uuid, outage)
     return sorted(cards.values(), key=lambda card: (len(card.name), card.name))
 
 

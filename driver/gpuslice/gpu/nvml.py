@@ -1,7 +1,6 @@
 """Loads NVML from wherever the driver is installed, and turns its errors into ours."""
 
 import ctypes
-import os
 import platform
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -12,11 +11,11 @@ from typing import Any
 import pynvml
 
 from gpuslice.api.errors import GpusliceError
+from gpuslice.gpu.roots import resolve
 
 _LIBRARY = "libnvidia-ml.so.1"
 _MULTIARCH = f"lib/{platform.machine()}-linux-gnu"
 _DIRECTORIES = ("usr/lib64", f"usr/{_MULTIARCH}", "lib64", _MULTIARCH, "usr/lib")
-_MOST_LINKS = 40
 
 # A thread may set this, to hear of each answer to `optional` or `incidental`: most of what a card is asked.
 on_answer: ContextVar[Callable[[], None]] = ContextVar("on_answer", default=lambda: None)
@@ -40,7 +39,7 @@ def load(driver_root: Path) -> None:
 
 def find(driver_root: Path) -> Path:
     for directory in _DIRECTORIES:
-        library = _resolve(driver_root, f"{directory}/{_LIBRARY}")
+        library = resolve(driver_root, f"{directory}/{_LIBRARY}")
         if library.is_file():
             return library
     raise NvmlError(
@@ -95,23 +94,3 @@ def incidental(query: Callable[..., Any], *arguments: object) -> Any:
         if error.value in (pynvml.NVML_ERROR_GPU_IS_LOST, pynvml.NVML_ERROR_RESET_REQUIRED):
             raise
         return None
-
-
-def _resolve(root: Path, path: str) -> Path:
-    """Follows links as if `root` were `/`. Debian reaches the driver through absolute ones."""
-    done: list[str] = []
-    ahead = path.split("/")
-    links = 0
-    while ahead:
-        part = ahead.pop(0)
-        here = root.joinpath(*done, part)
-        if part == "..":
-            done = done[:-1]
-        elif part not in ("", ".") and links < _MOST_LINKS and here.is_symlink():
-            links += 1
-            target = os.fspath(here.readlink())
-            done = [] if target.startswith("/") else done
-            ahead = target.split("/") + ahead
-        elif part not in ("", "."):
-            done.append(part)
-    return root.joinpath(*done)

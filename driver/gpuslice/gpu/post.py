@@ -6,7 +6,7 @@ import threading
 import time
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import pynvml
 from msgspec.structs import replace
@@ -21,9 +21,16 @@ log = logging.getLogger(__name__)
 # Spelled out, since an older `pynvml` lacks some.
 _UNCORRECTABLE_ECC, _XID = 0x2, 0x8
 _RECOVERY_ACTION = 230
+_NO_INSTANCE = 0xFFFFFFFF
 _EVENTS_AT_ONCE = 100
 # A cold driver starts its GPUs one after another, at the first question to each.
 _COLD_START = 5
+
+
+class _Event(NamedTuple):
+    kind: int
+    data: int
+    gpu_instance: int
 
 
 class Post:
@@ -34,9 +41,9 @@ class Post:
         self._index, self._sysfs, self._orders = index, sysfs, orders
         self._handle: Any = None
         self._event_set: Any = None
-        self._events: queue.SimpleQueue[tuple[int, int]] = queue.SimpleQueue()
+        self._events: queue.SimpleQueue[_Event] = queue.SimpleQueue()
         # Events are reported until the card has been asked again, or older answers would pass for a recovery.
-        self._unanswered: frozenset[tuple[int, int]] = frozenset()
+        self._unanswered: frozenset[_Event] = frozenset()
         self._outcome: tuple[Vitals | None, str] = None, ""
         self._answers = self._answers_seen = 0
         self._silence = 0.0
@@ -49,14 +56,16 @@ class Post:
         # On a busy machine a whole round can take long. Only a card that has stopped answering is hung.
         self._silence = self._silence + elapsed if answers == self._answers_seen else elapsed / 2
         self._answers_seen = answers
+        xids = sorted((each.gpu_instance, each.data) for each in events if each.kind == _XID)
         return Sighting(
             index=self._index,
             gpu=gpu,
             vitals=found,
             error=error,
             hung=self._silence >= self._orders.patience * (1 if found or error else _COLD_START),
-            xids=tuple(sorted(data for kind, data in events if kind == _XID)),
-            uncorrectable_ecc=any(kind == _UNCORRECTABLE_ECC for kind, _ in events),
+            xids=tuple(xid for instance, xid in xids if instance == _NO_INSTANCE),
+            instance_xids=tuple((instance, xid) for instance, xid in xids if instance != _NO_INSTANCE),
+            uncorrectable_ecc=any(each.kind == _UNCORRECTABLE_ECC for each in events),
         )
 
     def _watch(self) -> None:
@@ -88,7 +97,8 @@ class Post:
             if self._event_set is None or self.card is None or self.card.gpu.uuid != card.gpu.uuid:
                 self._subscribe()
             self.card = card
-        return replace(vitals(self._handle), activity=self._activity(self.card.gpu))
+        mode = nvml.incidental(pynvml.nvmlDeviceGetComputeMode, self._handle) or 0
+        return replace(vitals(self._handle), compute_mode=mode, activity=self._activity(self.card.gpu))
 
     def _subscribe(self) -> None:
         """A card that has no events is still asked how it is."""
@@ -126,7 +136,7 @@ class Post:
         with suppress(pynvml.NVMLError):  # A timeout, or what the next questions will meet too.
             for _ in range(_EVENTS_AT_ONCE if self._event_set else 0):
                 event = pynvml.nvmlEventSetWait_v2(self._event_set, 0 if came else round(interval * 1000))
-                self._unanswered |= {what := (event.eventType, event.eventData)}
+                self._unanswered |= {what := _Event(event.eventType, event.eventData, event.gpuInstanceId)}
                 self._events.put(what)
                 came = True
         time.sleep(max(0, started + (interval / 10 if came else interval) - time.monotonic()))

@@ -25,6 +25,8 @@ class Vitals(msgspec.Struct, frozen=True, kw_only=True):
     recovery_action: int | None = 0
     # ECC errors since the last reset. Read only where there is no recovery action.
     uncorrected: int = 0
+    # In NVML's numbers: 0 is the default.
+    compute_mode: int = 0
     # By the UUID of the card, or of each MIG instance.
     activity: dict[str, Activity] = {}
 
@@ -40,6 +42,8 @@ class Sighting(msgspec.Struct, frozen=True, kw_only=True):
     hung: bool = False
     # Events since the last report.
     xids: tuple[int, ...] = ()
+    # Those that the driver puts down to one GPU instance of MIG: its id, and the Xid.
+    instance_xids: tuple[tuple[int, int], ...] = ()
     uncorrectable_ecc: bool = False
 
     @property

@@ -12,7 +12,7 @@ from typing import NoReturn
 from gpuslice.agent import control
 from gpuslice.agent.control import Breach, Finding
 from gpuslice.api.core import Pod
-from gpuslice.api.health import State
+from gpuslice.api.health import NODE_FAULTS, State
 from gpuslice.api.incidents import Incident
 from gpuslice.api.meta import Metadata, Object
 from gpuslice.api.names import DRIVER
@@ -78,7 +78,8 @@ class Reporter:
     async def report(self, finding: Finding) -> bool:
         """False if the use turns out to be rightful."""
         outage = self._node.outages.get(finding.gpu)
-        if finding.breach is Breach.UNCLAIMED and outage and outage.state == State.WITHHELD:
+        theirs = outage and outage.state == State.WITHHELD and outage.reason not in NODE_FAULTS
+        if finding.breach is Breach.UNCLAIMED and theirs:
             return False  # The GPU is not ours just now, and the device plugin's pods have no claims.
         stands = False
         by_uid = {pod.metadata.uid: pod for pod in self._pods.objects.values()}

@@ -25,6 +25,7 @@ from gpuslice.kube.waiting import at_most
 from gpuslice.plugin import health_file, sentry_process, slices, withholding
 from gpuslice.plugin.health_events import Announcer
 from gpuslice.plugin.node import ThisNode
+from gpuslice.plugin.preflight import Host, Preflight
 from gpuslice.plugin.store import Store
 from gpuslice.plugin.verdicts import Verdicts, names_of
 from gpuslice.plugin.ward import Symptom, Ward
@@ -65,6 +66,7 @@ class Health:
         pods: Informer[Pod],
         places: Places,
         policy: Policy,
+        host: Host,
         on_change: Callable[[], None],
     ) -> None:
         self._node, self._store, self._pods = node, store, pods
@@ -74,6 +76,7 @@ class Health:
         theirs = f"spec.nodeName={node.name},spec.driver={withholding.NVIDIA_DRA_DRIVER}"
         self._their_slices = Informer(client, SLICES, self._stir, fields=theirs)
         self._device_plugin = withholding.DevicePlugin()
+        self._preflight = Preflight(node, host, policy.interval)
 
         self._saved = health_file.load(places.file, places.boot_id)
         self._ward = Ward(self._saved.charts, policy.recovery, policy.ignored_xids)
@@ -82,12 +85,16 @@ class Health:
         self._awaiting_driver = any(each.reason == Cause.DRIVER_UPGRADE for each in self._saved.outages)
         self._troubled_since: float | None = None
         self._awake_until = 0.0
+        self._checked: set[str] = set()
         self._said: dict[str, str] = {}
 
     async def run(self) -> None:
         if self._ward.charts:
             self._set_gpus(self._ward.gpus)
+        self._preflight.recall(self._saved.outages)
         async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self._preflight.watch_driver(self._take_check))
+            tasks.create_task(self._preflight.watch_host(self._runtime))
             for work in (self._nodes.run, self._their_slices.run, self._watch, self._review, self._remember):
                 tasks.create_task(work())
 
@@ -127,6 +134,7 @@ class Health:
     def _look_away(self) -> None:
         self._node.answering, self._node.activity = set(), {}
         self._ward.look_away()
+        self._preflight.lose_driver()
 
     def _misses_a_card(self, report: Report) -> bool:
         """Not while one hangs, which may hang the next NVML as it starts."""
@@ -146,6 +154,8 @@ class Health:
             return False
         if not node.gpus or self._store.claims or self._awaiting_driver or now < self._awake_until:
             return True
+        if self._preflight.pending:
+            return True
         drained = health.drained(own)
         return not own.spec.unschedulable and any(names_of(gpu).isdisjoint(drained) for gpu in node.gpus)
 
@@ -157,18 +167,27 @@ class Health:
             well = [(each.gpu, each.vitals) for each in seen if each.gpu and each.vitals and not each.hung]
             node.answering = {gpu.uuid for gpu, _ in well} | (set() if report.complete else node.answering)
             node.activity = {uuid: use for _, vitals in well for uuid, use in vitals.activity.items()}
-            self._awaiting_driver &= not well
             self._complain_of_nameless(seen)
         elif report.trouble or seen == ():
             node.answering, node.activity = set(), {}
+            self._preflight.lose_driver()
             if not self._awaiting_driver:
                 self._ward.lose_driver(report.trouble or "NVML shows no GPUs: check the driver", now)
         else:
             return
         if self._ward.charts:
             self._set_gpus(self._ward.gpus)
+        self._preflight.see(seen or ())
+        self._awaiting_driver &= self._preflight.pending or not node.answering
         self._complain_of_none("" if seen and node.gpus else report.trouble or "NVML describes none", now)
         self._judge()
+
+    def _take_check(self) -> None:
+        """A device that passes its first check changes no outage, but can now be published."""
+        self._judge()
+        if self._node.checked != self._checked:
+            self._checked = set(self._node.checked)
+            self._on_change()
 
     def _complain_of_nameless(self, seen: Iterable[Sighting]) -> None:
         """A card that has been ill since the node started has no UUID, so no outage can tell of it."""
@@ -208,6 +227,7 @@ class Health:
     async def _review(self) -> NoReturn:
         for informer in (self._nodes, self._their_slices, self._pods):
             await informer.synced.wait()
+        await self._preflight.check_host(self._runtime())
         self._node.judged = True
         self._on_change()
         while True:
@@ -231,7 +251,8 @@ class Health:
             return upgrade or rival or (withholding.AWAITING_DRIVER if self._awaiting_driver else None)
 
         drained, timestamp = health.drained(own), format_instant(time.time())
-        self._verdicts.judge(self._ward.charts, withheld, drained, time.monotonic(), timestamp)
+        charts, now = self._ward.charts, time.monotonic()
+        self._verdicts.judge(charts, withheld, drained, now, timestamp, self._preflight.symptom)
         if self._verdicts.outages != node.outages:
             node.outages = self._verdicts.outages
             self._on_change()
@@ -244,6 +265,9 @@ class Health:
 
     def _own_node(self) -> OwnNode:
         return self._nodes.objects.get(self._node.name, OwnNode())
+
+    def _runtime(self) -> str:
+        return self._own_node().status.node_info.container_runtime_version
 
     def _warn_once(self, reason: Incident, message: str) -> None:
         if self._said.get(reason) != message:

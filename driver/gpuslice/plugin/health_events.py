@@ -43,8 +43,8 @@ class Announcer:
 
     def _tell_pods(self, pods: Collection[Pod], claims: Collection[PreparedClaim]) -> None:
         events, known, self._pods_know = self._node.events, self._pods_know, {}
-        for pod, uuid in self._users(pods, claims):
-            old, new = known.get((pod.metadata.uid, uuid)), self._node.outages.get(uuid)
+        for pod, uuid, new in self._users(pods, claims):
+            old = known.get((pod.metadata.uid, uuid))
             if new:
                 self._pods_know[pod.metadata.uid, uuid] = new
                 if new != old:
@@ -53,14 +53,18 @@ class Announcer:
             elif old:
                 events.inform(PODS, pod, Incident.IN_SERVICE, _returned(old))
 
-    def _users(self, pods: Collection[Pod], claims: Collection[PreparedClaim]) -> Iterator[tuple[Pod, str]]:
-        """Each pod with each card that it holds, or holds a part of."""
-        cards = {offer.uuid: offer.gpu.uuid for offer in self._node.offers.values()}
-        held = {claim.key: {cards[h.uuid] for h in claim.holdings if h.uuid in cards} for claim in claims}
+    def _users(
+        self, pods: Collection[Pod], claims: Collection[PreparedClaim]
+    ) -> Iterator[tuple[Pod, str, Outage | None]]:
+        """Each pod with each card that it holds a part of, and the outage of that part."""
+        offers = {offer.uuid: offer for offer in self._node.offers.values()}
+        held = {claim.key: [offers[h.uuid] for h in claim.holdings if h.uuid in offers] for claim in claims}
         for pod in pods:
             keys = (f"{pod.metadata.namespace}/{name}" for name in holdings.claim_names(pod))
-            if not pod.finished:
-                yield from ((pod, uuid) for uuid in {uuid for key in keys for uuid in held.get(key, ())})
+            cards: dict[str, Outage | None] = {}
+            for offer in () if pod.finished else (offer for key in keys for offer in held.get(key, ())):
+                cards[offer.gpu.uuid] = cards.get(offer.gpu.uuid) or self._node.outage_of(offer)
+            yield from ((pod, uuid, outage) for uuid, outage in cards.items())
 
 
 # The time keeps a relapse from being taken for a repeat, and dropped.

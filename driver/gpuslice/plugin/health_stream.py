@@ -41,7 +41,7 @@ def add_to(server: grpc.aio.Server, node: ThisNode) -> None:
 def _device(node: ThisNode, offer: Offer) -> health_pb2.DeviceHealth:
     """Nothing is wrong with a GPU that is only drained or withheld."""
     device = health_pb2.DeviceIdentifier(pool_name=node.name, device_name=offer.name)
-    outage = node.outages.get(offer.gpu.uuid)
+    outage = node.outage_of(offer)
     if outage and outage.state == State.SICK:
         return health_pb2.DeviceHealth(device=device, health=health_pb2.UNHEALTHY, message=str(outage))
     known = offer.gpu.uuid in node.answering

@@ -65,7 +65,7 @@ class NodeMetrics:
 
     def _of_service(self) -> Iterator[Metric]:
         offers = self._node.offers
-        outages = {name: self._node.outages.get(offer.gpu.uuid) for name, offer in offers.items()}
+        outages = {name: self._node.outage_of(offer) for name, offer in offers.items()}
         yield gauge(
             "gpuslice_gpu_healthy",
             "0 if the GPU is sick.",

@@ -1,6 +1,5 @@
 """Mock GPUs, for which two libraries and a file for each device stand in for NVIDIA's driver."""
 
-from collections.abc import Collection
 from pathlib import Path
 
 from gpuslice.api.errors import GpusliceError
@@ -8,6 +7,7 @@ from gpuslice.gpu import mock
 from gpuslice.gpu.sightings import Source
 from gpuslice.plugin import cdi, files
 from gpuslice.plugin.errors import NotYet
+from gpuslice.plugin.node import Devices
 
 # Searched with no environment and no cache: the first by Debian's loader, the second by Red Hat's.
 _LIBRARY_DIRECTORIES = (Path("/usr/lib"), Path("/usr/lib64"))
@@ -28,8 +28,15 @@ class MockHardware:
         )
         self.source = Source(str(state), mock=True)
 
-    def driver_files(self, uuids: Collection[str]) -> cdi.DriverFiles:
-        return cdi.DriverFiles(shared=self._shared, by_uuid={uuid: self._device(uuid) for uuid in uuids})
+    def driver_files(self, devices: Devices) -> cdi.DriverFiles:
+        return cdi.DriverFiles(shared=self._shared, by_uuid={uuid: self._device(uuid) for uuid in devices})
+
+    def faults(self, devices: Devices) -> dict[str, str]:
+        """There are none: a mock GPU that answers NVML has its file."""
+        return {}
+
+    def forget(self) -> None:
+        """It keeps nothing that a new driver would change."""
 
     def _device(self, uuid: str) -> cdi.Edits:
         try:

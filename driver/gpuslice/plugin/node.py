@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Collection
+from collections.abc import Iterable, Mapping
 from typing import Protocol
 
 from gpuslice.api.errors import GpusliceError
@@ -11,7 +11,7 @@ from gpuslice.api.incidents import Incident
 from gpuslice.api.meta import Metadata, Object
 from gpuslice.api.resource import ResourceClaim
 from gpuslice.gpu.activity import Activity
-from gpuslice.gpu.discovery import Gpu
+from gpuslice.gpu.discovery import Gpu, MigInstance
 from gpuslice.gpu.sightings import Source
 from gpuslice.kube.events import Recorder
 from gpuslice.kube.kinds import NODES
@@ -20,14 +20,25 @@ from gpuslice.plugin.errors import NotYet
 
 log = logging.getLogger(__name__)
 
+# By UUID. A whole card has None.
+Devices = Mapping[str, MigInstance | None]
+# Outages that often end within the time that kubelet gives a call.
+_PASSING = (Cause.UNRESPONSIVE, Cause.DRIVER_FILES)
+
 
 class Driver(Protocol):
     """NVIDIA's driver, or the mock."""
 
     source: Source
 
-    def driver_files(self, uuids: Collection[str]) -> cdi.DriverFiles:
-        """It blocks."""
+    def driver_files(self, devices: Devices) -> cdi.DriverFiles:
+        """Raises `NotYet` unless they are complete and all exist. It blocks."""
+
+    def faults(self, devices: Devices) -> dict[str, str]:
+        """By UUID, what `driver_files` would raise for each device that it cannot serve. It blocks."""
+
+    def forget(self) -> None:
+        """Drops what it has learnt of the driver, which may be about to change."""
 
 
 class ThisNode:
@@ -46,8 +57,27 @@ class ThisNode:
         # The UUIDs of the cards that answer NVML: none while we have let go of it.
         self.answering: set[str] = set()
         self.activity: dict[str, Activity] = {}
+        # The UUIDs of the devices that `preflight` has checked at some time since the node started.
+        self.checked: set[str] = set()
+        # How often the driver has come back, which may have left the prepared claims' CDI specs out of date.
+        self.driver_returns = 0
         # Set it to have the GPUs looked for at once.
         self.doubt = asyncio.Event()
+
+    @property
+    def unchecked(self) -> bool:
+        """Whether a new device is about to be checked, and so must not be offered yet."""
+        new = (offer for offer in self.offers.values() if offer.uuid not in self.checked)
+        return any(offer.gpu.uuid in self.answering for offer in new)
+
+    def devices(self, uuids: Iterable[str]) -> Devices:
+        instances = {offer.uuid: offer.mig for offer in self.offers.values()}
+        return {uuid: instances.get(uuid) for uuid in uuids}
+
+    def outage_of(self, offer: slices.Offer) -> Outage | None:
+        """Its card's, unless that concerns only other MIG instances."""
+        outage = self.outages.get(offer.gpu.uuid)
+        return outage if outage and offer.name in outage.devices else None
 
     def warn(self, reason: Incident, message: str) -> None:
         """In the log, and in an event on the Node."""
@@ -65,7 +95,7 @@ class ThisNode:
         for result in holdings.our_results(claim):
             for outage in self.outages.values():
                 if outage.bars(result):
-                    kind = NotYet if outage.reason == Cause.UNRESPONSIVE else GpusliceError
+                    kind = NotYet if outage.reason in _PASSING else GpusliceError
                     raise kind(f"{outage}. The pod starts when it is back in service")
             offer = self.offers.get(result.device)
             if offer is None or offer.gpu.uuid not in self.answering:

@@ -23,6 +23,7 @@ from gpuslice.plugin import cdi, figures, holdings
 from gpuslice.plugin.errors import NoRoomYet, NotYet
 from gpuslice.plugin.holdings import Holding, PreparedClaim
 from gpuslice.plugin.node import ThisNode
+from gpuslice.plugin.selinux import Labeller
 from gpuslice.plugin.store import Store
 
 log = logging.getLogger(__name__)
@@ -33,11 +34,14 @@ _FIRST_WAIT, _LONGEST_WAIT = 0.05, 1.0
 
 
 class Preparer:
-    def __init__(self, client: Client, node: ThisNode, store: Store, agent: Path, patience: float) -> None:
+    def __init__(
+        self, client: Client, node: ThisNode, store: Store, agent: Path, labeller: Labeller, patience: float
+    ) -> None:
         self._client = client
         self._node = node
         self._store = store
         self._agent = agent
+        self._labeller = labeller
         self._patience = patience
         # Set whenever a claim finds its room taken, for one reader to wait on and clear.
         self.crowded = asyncio.Event()
@@ -81,12 +85,14 @@ class Preparer:
 
     async def provide(self, prepared: PreparedClaim) -> None:
         """Makes a booked claim's slices and CDI spec exist. The caller holds its lock."""
-        uuids = {holding.uuid for holding in prepared.holdings}
-        driver = await asyncio.to_thread(self._node.driver.driver_files, uuids)
+        held = self._node.devices(holding.uuid for holding in prepared.holdings)
+        driver = await asyncio.to_thread(self._node.driver.driver_files, held)
         devices = {}
         for holding in prepared.holdings:
             # The shim goes with the device, not the claim: a container may name only a whole GPU's request.
-            mounts = [cdi.mount(Path(m.host), Path(m.container)) for m in await self.tell_agent(holding)]
+            given = await self.tell_agent(holding)
+            await asyncio.to_thread(self._labeller.label, [Path(each.host) for each in given])
+            mounts = [cdi.mount(Path(each.host), Path(each.container)) for each in given]
             devices[holding.id] = cdi.with_mounts(driver.by_uuid[holding.uuid], mounts)
         if devices:
             await self._store.write_spec(prepared.uid, cdi.encode(driver, devices))

@@ -73,7 +73,7 @@ class Publisher:
 
     async def _publish(self) -> None:
         node = self._node
-        if node.gpus is None or not node.judged:
+        if node.gpus is None or not node.judged or node.unchecked:
             return
         stored = self._slices.objects.get(slices.slice_name(node.name))
         for other in list(self._slices.objects.values()):

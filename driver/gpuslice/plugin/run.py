@@ -28,10 +28,12 @@ from gpuslice.plugin.leaving import withdraw_if_left
 from gpuslice.plugin.metrics import NodeMetrics
 from gpuslice.plugin.mock_hardware import MockHardware
 from gpuslice.plugin.node import Driver, ThisNode
+from gpuslice.plugin.preflight import Host
 from gpuslice.plugin.preparer import Preparer
 from gpuslice.plugin.publisher import Publisher
 from gpuslice.plugin.registration import Registration, remove_dead
 from gpuslice.plugin.resizer import Resizer
+from gpuslice.plugin.selinux import CONTAINER_FILE, Labeller
 from gpuslice.plugin.server import registered, relaying, serving
 from gpuslice.plugin.store import Store
 from gpuslice.plugin.upkeep import Upkeep
@@ -47,6 +49,9 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     host_root: Path = Path("/")
     driver_root: Path = Path("/")
     evict: frozenset[Breach] = frozenset()
+    # Whether to offer GPUs that the container runtime also gives to containers with no claim.
+    allow_unclaimed: bool = False
+    selinux_context: str = CONTAINER_FILE
     proc: Path = Path("/proc")
     # With it, the plugin has sockets of its own, and can run beside another.
     pod_uid: str = ""
@@ -130,8 +135,10 @@ async def _keep_books(settings: Settings, client: Client, registration: Registra
         pods = Informer(client, PODS, fields=f"spec.nodeName={node.name}")
         publisher = Publisher(client, node, in_daemon_set=bool(settings.pod_uid))
         places = Places(file=settings.directory / "health/gpus.json", agent=agent, boot_id=_boot_id(settings))
-        health = Health(client, node, store, pods, places, settings.health, publisher.wake)
-        preparer = Preparer(client, node, store, agent, settings.patience)
+        labeller = Labeller(settings.host_root, settings.selinux_context)
+        host = Host(settings.host_root, labeller, agent, allow_unclaimed=settings.allow_unclaimed)
+        health = Health(client, node, store, pods, places, settings.health, host, publisher.wake)
+        preparer = Preparer(client, node, store, agent, labeller, settings.patience)
         upkeep = Upkeep(client, node, store, preparer, pods, agent)
         resizer = Resizer(node, store, preparer, agent)
         grants = Grants(client, node, store, resizer, settings.patience, settings.use_interval)
@@ -160,7 +167,7 @@ def _driver(settings: Settings) -> Driver:
     programs = settings.directory / "programs"
     if settings.mock_state is not None:
         return MockHardware(settings.mock_state, programs)
-    return Hardware(settings.host_root, settings.driver_root, programs)
+    return Hardware(settings.host_root, settings.driver_root, programs, settings.proc)
 
 
 def _boot_id(settings: Settings) -> str:

@@ -49,15 +49,16 @@ class Upkeep:
     async def keep_in_step(self, interval: float) -> NoReturn:
         """Needs no API server once the books are complete."""
         wait, said = _FIRST_WAIT, ""
-        # An upgrade may have brought a new shim, and a rebuild new figures.
-        everything = True
+        # An upgrade may have brought a new shim, a rebuild new figures, and a new driver other files.
+        mended_for: int | None = None
         while True:
             try:
                 await self._complete_books()
-                await self._mend(everything)
+                driver = self._node.driver_returns
+                await self._mend(everything=driver != mended_for)
                 if self._store.unsaved:
                     await self._store.save()
-                wait, said, everything = interval, "", False
+                wait, said, mended_for = interval, "", driver
             except (GpusliceError, OSError) as error:
                 if str(error) != said:
                     log.warning("waiting: %s", said := str(error))

@@ -14,7 +14,10 @@ _RIVALS = (Cause.DEVICE_PLUGIN, Cause.OTHER_DRIVER)
 
 
 class Verdicts:
-    """Withheld goes before sick, and sick before drained.
+    """Withheld for someone else goes first, then sick, then withheld for a fault of the node, then drained.
+
+    So the pods that still run on a faulty node hear when their GPU falls sick. A sickness of only some MIG
+    instances goes last, since it would leave the others in service.
 
     Another allocator must have been gone for `calm` seconds: a restart of kubelet hides any for a moment.
     """
@@ -31,26 +34,32 @@ class Verdicts:
         drained: Collection[str],
         now: float,
         timestamp: str,
+        node_fault: Callable[[Gpu], Symptom | None] = lambda gpu: None,
     ) -> None:
         outages = {}
         for chart in sorted(charts.values(), key=lambda chart: chart.gpu.index):
             gpu, old = chart.gpu, self.outages.get(chart.gpu.uuid)
+            offers = list(slices.offers([gpu]))
             if symptom := withheld(gpu):
                 self._unclaimed_since.pop(gpu.uuid, None)
                 state = State.WITHHELD
             elif old and self._lingers(old, now):
                 state, symptom = State.WITHHELD, Symptom(old.reason, old.message)
-            elif chart.reason:
+            elif chart.reason and not chart.instances:
                 state, symptom = State.SICK, Symptom(chart.reason, chart.message)
+            elif symptom := node_fault(gpu):
+                state = State.WITHHELD
             elif not names_of(gpu).isdisjoint(drained):
                 state, symptom = State.DRAINED, _DRAINED
+            elif offers := [each for each in offers if each.mig and each.mig.gpu_instance in chart.instances]:
+                state, symptom = State.SICK, Symptom(chart.reason, chart.message)
             else:
                 continue
             outages[gpu.uuid] = Outage(
                 gpu=slices.card_name(gpu),
                 uuid=gpu.uuid,
                 product_name=gpu.product_name,
-                devices={offer.name: offer.memory for offer in slices.offers([gpu])},
+                devices={offer.name: offer.memory for offer in offers},
                 state=state,
                 reason=symptom.reason,
                 message=symptom.message,

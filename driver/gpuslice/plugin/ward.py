@@ -43,6 +43,8 @@ _FORGET_SECONDS = 3600
 class Symptom(NamedTuple):
     reason: str
     message: str
+    # The GPU instances of MIG to which it is confined. Empty is the whole card.
+    instances: tuple[int, ...] = ()
 
 
 class Chart(Struct, frozen=True, kw_only=True):
@@ -52,6 +54,8 @@ class Chart(Struct, frozen=True, kw_only=True):
     # Both empty while it is well.
     reason: str = ""
     message: str = ""
+    # As in `Symptom`.
+    instances: tuple[int, ...] = ()
     relapses: int = 0
 
 
@@ -119,7 +123,10 @@ class Ward:
 
     def _symptom(self, sighting: Sighting) -> Symptom | None:
         vitals = sighting.vitals
-        if xids := [xid for xid in sighting.xids if xid not in self._harmless]:
+        known = {each.gpu_instance for each in (sighting.gpu and sighting.gpu.mig_instances) or ()}
+        harmful = [(instance, xid) for instance, xid in sighting.instance_xids if xid not in self._harmless]
+        of_card = (*sighting.xids, *(xid for instance, xid in harmful if instance not in known))
+        if xids := [xid for xid in of_card if xid not in self._harmless]:
             return Symptom(Cause.XID, f"the driver reported Xid {xids[0]}: if it does not return, {_RESET}")
         if sighting.uncorrectable_ecc or (vitals and vitals.uncorrected):
             return Symptom(Cause.ECC, f"its memory had an ECC error that could not be corrected: {_RESET}")
@@ -130,6 +137,10 @@ class Ward:
         if vitals and (action := vitals.recovery_action or 0) not in _NO_ACTIONS:
             wish = _ACTIONS.get(action, f"the recovery action {action}: see `nvidia-smi -q`")
             return Symptom(Cause.NEEDS_RESET, f"the driver asks for {wish}")
+        if harmful:
+            event = f"the driver reported Xid {harmful[0][1]} in the GPU instance {harmful[0][0]}"
+            instances = tuple(sorted({instance for instance, _ in harmful}))
+            return Symptom(Cause.XID, f"{event}: if that does not return, make it anew", instances)
         return None
 
     def _fall_sick(self, uuid: str, symptom: Symptom, now: float) -> None:
@@ -143,9 +154,7 @@ class Ward:
             # After a restart we do not know when it returned, and take the careful view.
             returned = self._returned_at.get(uuid, now if chart.relapses else -inf)
             chart = replace(chart, relapses=chart.relapses + 1 if now - returned < _RELAPSE_SECONDS else 0)
-        if chart.reason not in (Cause.XID, Cause.ECC, symptom.reason):  # An event explains what follows it.
-            chart = replace(chart, reason=symptom.reason, message=symptom.message)
-        self.charts[uuid] = chart
+        self.charts[uuid] = _with_symptom(chart, symptom)
 
     def _convalesce(self, chart: Chart, now: float, *, vouched: bool) -> None:
         uuid, times = chart.gpu.uuid, 2 ** min(chart.relapses, 10)
@@ -156,5 +165,15 @@ class Ward:
         if not vouched and chart.reason in (Cause.XID, Cause.ECC):
             times *= _UNVOUCHED_WAIT
         if now - self._clear_since.setdefault(uuid, now) >= self._recovery * min(times, _LONGEST_WAIT):
-            self.charts[uuid] = replace(chart, reason="", message="")
+            self.charts[uuid] = replace(chart, reason="", message="", instances=())
             self._returned_at[uuid] = now
+
+
+def _with_symptom(chart: Chart, symptom: Symptom) -> Chart:
+    """A sickness can spread from one GPU instance to others, or to the card, but never narrows."""
+    if chart.reason and symptom.instances:
+        both = sorted({*chart.instances, *symptom.instances}) if chart.instances else ()
+        return replace(chart, instances=tuple(both))
+    if not chart.instances and chart.reason in (Cause.XID, Cause.ECC, symptom.reason):
+        return chart  # An event explains what follows it.
+    return replace(chart, reason=symptom.reason, message=symptom.message, instances=symptom.instances)

@@ -1,4 +1,4 @@
-"""Whether someone else has a right to the node's GPUs: another allocator, or a driver upgrade. No I/O."""
+"""Whether a GPU is ours to give: not beside another allocator, in a driver upgrade, or locked. No I/O."""
 
 from collections.abc import Collection, Iterable, Mapping
 
@@ -19,15 +19,22 @@ _RESOURCES = ("nvidia.com/gpu", "nvidia.com/mig-")
 _DEPLOY = "nvidia.com/gpu.deploy."
 _UPGRADE_STATE = "nvidia.com/gpu-driver-upgrade-state"
 _UPGRADING = ("pod-deletion-required", "drain-required", "pod-restart-required")
+# By NVML's number. The default, 0, is the only one in which several processes can have a context.
+_COMPUTE_MODES = {1: "Exclusive_Thread", 2: "Prohibited", 3: "Exclusive_Process"}
 
 AWAITING_DRIVER = Symptom(
     Cause.DRIVER_UPGRADE, "NVIDIA's driver has not come back after its upgrade: if this lasts, check its pod"
 )
 
 
+class _NodeInfo(Struct, frozen=True, kw_only=True):
+    container_runtime_version: str = ""
+
+
 class _Status(Struct, frozen=True, kw_only=True):
     capacity: dict[str, Quantity] = field(default_factory=dict)
     allocatable: dict[str, Quantity] = field(default_factory=dict)
+    node_info: _NodeInfo = _NodeInfo()
 
 
 class OwnNode(Object, frozen=True, kw_only=True):
@@ -82,6 +89,13 @@ def other_driver(gpu: Gpu, theirs: Collection[ResourceSlice]) -> Symptom | None:
             mend = "take that driver's GPU plugin off the node, and the GPU returns by itself"
             return Symptom(Cause.OTHER_DRIVER, f"the DRA driver {NVIDIA_DRA_DRIVER} offers it too: {mend}")
     return None
+
+
+def compute_mode(gpu: Gpu, mode: int) -> Symptom | None:
+    if not mode:
+        return None
+    cause = f"its compute mode is {_COMPUTE_MODES.get(mode, mode)}, in which slices cannot share it"
+    return Symptom(Cause.COMPUTE_MODE, f"{cause}: run `nvidia-smi -i {gpu.uuid} -c DEFAULT` on the node")
 
 
 def _nvidias(resources: Mapping[str, Quantity]) -> list[tuple[str, int]]:

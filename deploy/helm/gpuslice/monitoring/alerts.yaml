@@ -11,8 +11,21 @@ groups:
       description: >-
         It takes no new claims, and returns by itself when it is well. The GpuSick event in
         `kubectl describe node {{ $labels.node }}` says what to do.
+  - alert: GpusliceNodeMisconfigured
+    expr: >-
+      count by (node, reason) (gpuslice_gpu_out_of_service{state="withheld",
+      reason=~"DriverFilesMissing|ComputeMode|SELinuxLabelFailed|RuntimeExposesGPUs"})
+    for: 5m
+    labels: {severity: warning}
+    annotations:
+      summary: "{{ $labels.node }} cannot prepare or enforce slices, and withholds GPUs ({{ $labels.reason }})"
+      description: >-
+        `gpuslice doctor` names the setting to change. Running pods carry on, and the GPUs return by
+        themselves afterwards.
   - alert: GpusliceGpusWithheld
-    expr: count by (node, reason) (gpuslice_gpu_out_of_service{state="withheld"})
+    expr: >-
+      count by (node, reason) (gpuslice_gpu_out_of_service{state="withheld",
+      reason=~"DevicePlugin|OtherDRADriver|DriverUpgrade"})
     for: 2h
     labels: {severity: info}
     annotations:

@@ -82,6 +82,12 @@ spec:
         {{- if .Values.plugin.evict.unclaimed }}
         - --evict-unclaimed
         {{- end }}
+        {{- if .Values.plugin.allowUnclaimedGPUs }}
+        - --allow-unclaimed-gpus
+        {{- end }}
+        {{- if hasKey .Values.plugin "seLinuxContext" }}
+        - {{ printf "--selinux-context=%s" .Values.plugin.seLinuxContext | quote }}
+        {{- end }}
         {{- with (.Values.plugin.health).recoveryTime }}
         - --recovery-time={{ . }}
         {{- end }}

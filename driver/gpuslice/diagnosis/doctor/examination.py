@@ -18,6 +18,7 @@ CHECKS: dict[str, Check] = {
     "feature-gates": kubernetes.feature_gates,
     "known-bugs": kubernetes.known_bugs,
     "cdi": fleet.cdi,
+    "runtime-classes": fleet.runtime_classes,
     "plugin": fleet.plugin,
     "gpus": fleet.gpus,
     "other-drivers": fleet.other_drivers,

@@ -12,7 +12,16 @@ from gpuslice.api.quantity import parse_quantity
 from gpuslice.api.resource import ResourceSlice
 from gpuslice.diagnosis.doctor.finding import Finding, Result
 from gpuslice.diagnosis.doctor.versions import parse_version
-from gpuslice.diagnosis.objects import DAEMON_SETS, EVENTS, NODES, Event, Node, Pod
+from gpuslice.diagnosis.objects import (
+    DAEMON_SETS,
+    EVENTS,
+    NODES,
+    RUNTIME_CLASSES,
+    Event,
+    Node,
+    Pod,
+    RuntimeClass,
+)
 from gpuslice.diagnosis.outages import outages_of, plugin_pods
 from gpuslice.diagnosis.sight import Sight, if_allowed
 from gpuslice.diagnosis.words import counted, listed
@@ -70,6 +79,24 @@ def judge_runtime(runtime: str) -> tuple[Result, str, str]:
             mend,
         )
     return Result.OK, f"{subject} has CDI on by default", ""
+
+
+async def runtime_classes(sight: Sight, _: str) -> AsyncIterator[Finding]:
+    yield judge_runtime_classes((await sight.all(RUNTIME_CLASSES)).values())
+
+
+def judge_runtime_classes(classes: Iterable[RuntimeClass]) -> Finding:
+    """The API does not show the runtime's settings. A plugin reads them, and raises an event if need be."""
+    names = [each.key for each in classes if each.handler.startswith("nvidia")]
+    if not names:
+        return Finding(Result.OK, "no RuntimeClass has a handler of NVIDIA's")
+    return Finding(
+        Result.WARNING,
+        f"with the RuntimeClass {listed(names)}, a container of a CUDA image may get every GPU with no claim",
+        f"See that /etc/nvidia-container-runtime/config.toml has {health.ENVVAR_SETTING} = false or, under "
+        f"the GPU Operator, that toolkit.env has {health.ENVVAR_VARIABLE}=false. A node where it has not "
+        f"raises the event {Incident.EXPOSED}.",
+    )
 
 
 async def plugin(sight: Sight, _: str) -> AsyncIterator[Finding]:
@@ -139,7 +166,7 @@ def judge_gpus(slices: Collection[ResourceSlice]) -> Iterator[Finding]:
             out[outage.state, outage.reason][each.spec.node_name, outage.gpu] = outage.message
     for (state, reason), messages in sorted(out.items()):
         yield Finding(
-            Result.FAILED if state == health.State.SICK else Result.WARNING,
+            Result.FAILED if state == health.State.SICK or reason in health.NODE_FAULTS else Result.WARNING,
             f"{state} ({reason}): {listed([f'{node}/{gpu}' for node, gpu in messages])}",
             messages[min(messages)],
             tuple(sorted({node for node, _ in messages})),
