@@ -7,7 +7,14 @@ import argparse
 import sys
 import time
 
-from benchmarks import sharing_changes, sharing_costs, sharing_mishaps, sharing_shares
+from benchmarks import (
+    sharing_changes,
+    sharing_costs,
+    sharing_late,
+    sharing_launches,
+    sharing_mishaps,
+    sharing_shares,
+)
 from benchmarks.report import Report
 
 ROWS = {
@@ -19,6 +26,10 @@ ROWS = {
         sharing_shares.work,
         sharing_shares.latency,
         sharing_shares.peers,
+        sharing_late.late_rank,
+        sharing_late.always_late,
+        sharing_launches.launch_bound,
+        sharing_launches.blocking,
         sharing_mishaps.mishaps,
         sharing_costs.gate,
         sharing_costs.footprint,
@@ -37,7 +48,7 @@ def main() -> int:
         ROWS[name](report)
         print(f"{name}: {time.monotonic() - start:.0f} s", file=sys.stderr)
     report.note("Shares are percents of wall-clock time from the first launch on, by the mock's own record.")
-    report.note("The three systems run at the same time, each on mock GPUs of its own.")
+    report.note("The systems run at the same time, each on mock GPUs of its own, unless a row needs a core.")
     return report.finish()
 
 

@@ -46,6 +46,8 @@ class Tenant:
     limit: int | None = None
     gpu: int = 0
     job: str | None = None
+    collective: str = "meet"  # The shim knows "ncclMeet" for a collective by its name.
+    blocking: bool = False  # CUDA_LAUNCH_BLOCKING=1.
 
 
 @dataclass(frozen=True)
@@ -59,6 +61,7 @@ class Steps:
     work: float = 100
     gap: float = 0
     meet: float = 0
+    pace: float = 0  # The least ms from one launch to the next, which the program spends on the CPU.
     at: float = 0
     until: float | None = None
     log_launches: bool = False
@@ -73,6 +76,7 @@ class Steps:
             kernels,
             self.gap * 1e6,
             self.meet * 1e6,
+            self.pace * 1e6,
         )
         return " ".join(str(round(field)) for field in (*fields, self.log_launches)) + "\n"
 
@@ -103,6 +107,8 @@ class Rig:
 
     def in_slice(self, tenant: Tenant, *command: object) -> subprocess.Popen[str]:
         environment = os.environ | {mock.TAG_VARIABLE: tenant.name}
+        if tenant.blocking:
+            environment["CUDA_LAUNCH_BLOCKING"] = "1"
         if self.system.flags is None:
             environment = mock.environment(self._state, environment) | {
                 "CUDA_VISIBLE_DEVICES": str(tenant.gpu)
@@ -114,7 +120,7 @@ class Rig:
         return self._start(*command, env=environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
 
     def add(self, tenant: Tenant, ranks: int) -> None:
-        peers = (self._directory / f"{tenant.job}.counter", ranks) if tenant.job else ()
+        peers = (self._directory / f"{tenant.job}.counter", ranks, tenant.collective) if tenant.job else ()
         self.tenants[tenant.name] = self.in_slice(tenant, _program(), self._log(tenant.name), *peers)
 
     def await_ready(self, name: str) -> None:

@@ -1,14 +1,16 @@
-/* A tenant of the sharing benchmark: tenant LOG [COUNTER RANKS]
+/* A tenant of the sharing benchmark: tenant LOG [COUNTER RANKS COLLECTIVE]
  *
  * It says "ready" once it has a context, and then follows orders from standard input, one a line:
  *
- *   START END KERNEL COUNT GAP MEET LOG_LAUNCHES
+ *   START END KERNEL COUNT GAP MEET PACE LOG_LAUNCHES
  *
  * From START, and again until END, it runs a step: COUNT kernels of length KERNEL, then a collective of length MEET
- * with its peers if that is not 0, a wait for all of it, and a rest of GAP. Times are monotonic nanoseconds.
+ * with its peers if that is not 0, a wait for all of it, and a rest of GAP. It computes on the CPU between launches, so
+ * that each takes PACE at least. Times are monotonic nanoseconds.
  *
  * LOG is a mapped file, so it is complete whenever the tenant is killed: pairs of (begin, end) for each step and, if
- * asked, (0, time) for each launch that the driver has accepted. The RANKS of a job share the file COUNTER.
+ * asked, (0, time) for each launch that the driver has accepted. The RANKS of a job share the file COUNTER, and
+ * meet in the kernel named COLLECTIVE.
  */
 #include <dlfcn.h>
 #include <fcntl.h>
@@ -22,7 +24,7 @@
 enum { MOST_ENTRIES = 1 << 20, CUDA_VERSION = 11030, SECOND = 1000000000 };
 
 struct order {
-    uint64_t start, end, kernel, count, gap, meet, log_launches;
+    uint64_t start, end, kernel, count, gap, meet, pace, log_launches;
 };
 
 static struct entry { uint64_t begin, end; } *entries;
@@ -74,8 +76,10 @@ static void note(uint64_t begin) {
 static void step(struct order *order) {
     uint64_t begin = now();
     for (uint64_t i = 0; i < order->count; i++) {
+        uint64_t next = order->pace ? now() + order->pace : 0;
         check(launch(spin, 1, 1, 1, 1, 1, 1, 0, NULL, (void *[]){&order->kernel}, NULL), "a launch");
         if (order->log_launches) note(0);
+        while (next && now() < next) continue;
     }
     uint32_t target = order->meet ? ++meetings * ranks : 0;
     if (target) check(launch(meet, 1, 1, 1, 1, 1, 1, 0, NULL, (void *[]){&order->meet, &counter, &target}, NULL), "a launch");
@@ -95,15 +99,15 @@ int main(int count, char **arguments) {
     CALL("cuCtxSetCurrent", (void *), context);
     CALL("cuModuleLoadData", (void **, const char *), &module, "the mock loads anything");
     CALL("cuModuleGetFunction", (void **, void *, const char *), &spin, module, "spin");
-    CALL("cuModuleGetFunction", (void **, void *, const char *), &meet, module, "meet");
+    CALL("cuModuleGetFunction", (void **, void *, const char *), &meet, module, count > 2 ? arguments[4] : "meet");
     launch = entry_point("cuLaunchKernel");
     synchronize = entry_point("cuStreamSynchronize");
     puts("ready");
     fflush(stdout);
 
     struct order order;
-    while (scanf("%" SCNu64 "%" SCNu64 "%" SCNu64 "%" SCNu64 "%" SCNu64 "%" SCNu64 "%" SCNu64, &order.start, &order.end,
-                 &order.kernel, &order.count, &order.gap, &order.meet, &order.log_launches) == 7) {
+    while (scanf("%" SCNu64 "%" SCNu64 "%" SCNu64 "%" SCNu64 "%" SCNu64 "%" SCNu64 "%" SCNu64 "%" SCNu64, &order.start,
+                 &order.end, &order.kernel, &order.count, &order.gap, &order.meet, &order.pace, &order.log_launches) == 8) {
         sleep_until(order.start);
         do {
             step(&order);

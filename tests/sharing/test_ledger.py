@@ -30,3 +30,13 @@ def test_an_overdrawn_slice_may_keep_and_free_but_not_grow():
         10,
     )
     assert ledger.free == 20
+
+
+def test_the_peak_remembers_what_was_freed_since_it_was_reset():
+    ledger = Ledger(100)
+    ledger.keep(1, 90)
+    ledger.keep(1, 60)
+    ledger.reset_peaks()
+    ledger.ask(1, 70, 70)
+    ledger.keep(1, 10)
+    assert (ledger.peak(1), ledger.held(1)) == (70, 10)

@@ -154,3 +154,8 @@ def test_kubeshare_lets_a_busy_clients_token_grow_and_then_stalls_it_for_a_windo
     assert max(end - start for start, end in alone.turns) > 4 * SECOND
     assert alone.longest_wait > 4 * SECOND
     assert 30 < shares([alone], until=60)[0] < 70
+
+
+def test_a_kernel_far_longer_than_the_window_is_paid_for_in_full():
+    got = shares(run("compute=50,limit=50,kernel=40000,work=40000", seconds=80), until=80)
+    assert got == pytest.approx([50], abs=1)

@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import json
 import os
+import select
 import signal
 import subprocess
 import sys
@@ -63,7 +64,8 @@ class Puppet:
     def send(self, code):
         print(json.dumps(textwrap.dedent(code)), file=self.process.stdin, flush=True)
 
-    def receive(self):
+    def receive(self, seconds=None):
+        assert not seconds or select.select([self.process.stdout], [], [], seconds)[0], "it has not answered"
         line = self.process.stdout.readline()
         assert line, f"the puppet ended with {self.process.wait()}"
         answer = json.loads(line)

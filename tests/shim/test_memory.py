@@ -292,3 +292,26 @@ def test_a_gpu_that_is_not_sliced_is_left_whole(machine, name, program):
     program("start(1)\nalloc(40 * GIB)\nlaunch(kernel(), 1)")
     assert program("memory()[1]") > 70 * GIB
     assert machine.use(name).memory == CONTEXT
+
+
+def test_a_full_slice_reuses_a_block_whose_free_is_still_queued(machine, program):
+    program("""
+        spin, made = kernel(), make("cuMemAllocAsync", GIB, stream)
+        launch(spin, 100, stream), do("cuMemFreeAsync", made, stream)
+        make("cuMemAllocAsync", GIB, make("cuStreamCreate", 1))
+    """)
+    assert machine.held(program) == CONTEXT + GIB
+
+
+def test_our_own_pool_calls_do_not_break_a_capture(machine, program):
+    """An allocation that the slice refuses trims the pools, whatever another stream is doing."""
+    program("""
+        spin = kernel()
+        synced(do("cuMemFreeAsync", make("cuMemAllocAsync", GIB, stream), stream))
+        held = make("cuMemAllocAsync", GIB, stream)
+        def record(capturing):
+            launch(spin, 1, capturing)
+            assert call("cuMemAllocAsync", byref(c_uint64()), GIB, stream) == 2
+        synced(do("cuGraphLaunch", captured(record), stream))
+    """)
+    assert machine.busy(program) == pytest.approx(0.001)

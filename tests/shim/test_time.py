@@ -5,7 +5,9 @@ import time
 
 import pytest
 
-from tests.shim.machine import eventually, running
+from tests.shim.machine import PUPPET, Puppet, eventually, running
+
+STALL = 0.5  # After so many seconds, a launch goes whatever is queued.
 
 VOCABULARY = """
 spin, stream, memory_block = kernel(), make("cuStreamCreate", 1), alloc(MIB)
@@ -117,6 +119,7 @@ def test_a_capture_survives_other_work_being_followed(machine):
 
 
 def test_a_program_that_never_waits_cannot_queue_far_ahead(machine):
+    machine.add()
     program = machine.puppet(machine.add())
     program("spin = kernel()\nfor _ in range(40): launch(spin, 10)\nNone")
     assert machine.busy(program) > 0.4 - 0.1
@@ -127,14 +130,115 @@ def test_a_program_that_never_waits_cannot_queue_far_ahead(machine):
     [
         "launch(spin, 0)",
         'for _ in range(999): do("cuLaunchKernel", spin, 9999, *SHAPE[1:], 0, parameters(0), None)',
+        "for _ in range(999): launch(spin, 0.02)",
     ],
-    ids=["once", "on another grid"],
+    ids=["once", "on another grid", "on the same grid"],
 )
 def test_a_kernel_that_was_quick_in_a_warm_up_cannot_queue_far_ahead(machine, warm_up):
+    machine.add()
     program = machine.puppet(machine.add())
     program(f'spin = kernel()\n{warm_up}\ndo("cuCtxSynchronize")')
     program("for _ in range(20): launch(spin, 20)\nNone")
     assert machine.busy(program) > 0.2
+
+
+def test_streams_share_one_bound_on_the_queue(machine):
+    """Each may always have one launch. With a bound of its own, each would have three."""
+    machine.add()
+    program = machine.puppet(machine.add())
+    queued = program("""
+        spin, streams = kernel(), [make("cuStreamCreate", 1) for _ in range(6)]
+        for _ in range(20): launch(spin, 6), do("cuCtxSynchronize")
+        events = []
+        for stream in streams * 3:
+            launch(spin, 6, stream)
+            events.append(make("cuEventCreate", 2))
+            do("cuEventRecord", events[-1], stream)
+        sum(call("cuEventQuery", event) != 0 for event in events)
+    """)
+    assert queued <= 12
+
+
+def test_a_slice_with_no_neighbour_and_no_limit_queues_as_it_likes(machine):
+    program = machine.puppet(machine.add())
+    program("spin = kernel()\nfor _ in range(300): launch(spin, 100)\nNone")
+    assert machine.busy(program) < 15
+
+
+def test_quick_launches_can_be_queued_behind_a_kernel_that_waits_for_them(machine):
+    """As XLA times its candidates. Had one been held, the wait would have ended in a stall."""
+    machine.add()
+    program = machine.puppet(machine.add())
+    took = program("""
+        meet, spin, flag = kernel("meet"), kernel(), ctypes.c_uint32()
+        launch(meet, 0, 0, ctypes.addressof(flag), 2)
+        began = time.monotonic()
+        for _ in range(3): launch(spin, 0.02)
+        time.monotonic() - began
+    """)
+    assert took < STALL
+
+
+def test_a_launch_that_blocks_is_charged_and_held(machine):
+    name = machine.add(compute=1, limit=1)
+    program = Puppet(machine.start(PUPPET, machine.environment(name) | {"CUDA_LAUNCH_BLOCKING": "1"}))
+    program("start()\nspin = kernel()\nlaunch(spin, 600)")
+    eventually(lambda: machine.use(name).busy_ns > 550e6, seconds=5)
+    program.send("launch(spin, 1)")
+    assert is_held(program)
+
+
+def test_a_program_is_charged_while_a_call_that_waits_keeps_the_watcher_from_the_driver(machine):
+    name = machine.add()
+    program = machine.puppet(name)
+    program('block = alloc(MIB)\nlaunch(kernel(), 800)\ndo("cuMemFree_v2", block)')
+    eventually(lambda: machine.use(name).busy_ns > 750e6, seconds=5)
+
+
+def test_short_kernels_are_charged_without_the_gaps_between_them(machine):
+    name = machine.add()
+    program = machine.puppet(name)
+    program("""
+        spin, values = kernel(), parameters(5000)
+        for _ in range(10_000):
+            due = time.monotonic() + 50e-6
+            do("cuLaunchKernel", spin, *SHAPE, 0, values, None)
+            while time.monotonic() < due: pass
+        do("cuCtxSynchronize")
+    """)
+    eventually(lambda: machine.use(name).busy_ns > 35e6)
+    assert machine.use(name).busy_ns < 250e6  # The kernels took 50 ms, and the loop 500 at least.
+
+
+@pytest.mark.parametrize("stream", ["0", "2", "stream"], ids=["legacy", "per thread", "its own"])
+@pytest.mark.parametrize("then", ["None", 'do("cuCtxSynchronize")'], ids=["left alone", "waited for"])
+def test_a_short_kernel_that_turns_long_is_charged_though_no_event_follows_it(machine, stream, then):
+    name = machine.add()
+    program = machine.puppet(name)
+    program(VOCABULARY)
+    program(
+        f'for _ in range(50): launch(spin, 0.005, {stream}), do("cuCtxSynchronize"), time.sleep(0.001)\nNone'
+    )
+    program(f"launch(spin, 300, {stream})\n{then}")
+    eventually(lambda: machine.use(name).busy_ns > 250e6, seconds=5)
+
+
+def test_a_stream_may_be_captured_or_destroyed_straight_after_short_kernels(machine):
+    name = machine.add()
+    program = machine.puppet(name)
+    program("""
+        spin, graph = kernel(), c_uint64()
+        for _ in range(100):
+            stream = make("cuStreamCreate", 0)
+            for where in (0, stream, stream): launch(spin, 0.05, where)
+            do("cuStreamBeginCapture_v2", stream, 0)
+            launch(spin, 1, stream), time.sleep(0.001)
+            do("cuStreamEndCapture", stream, byref(graph))
+            launch(spin, 0.05, stream), do("cuStreamDestroy_v2", stream)
+        do("cuCtxSynchronize")
+    """)
+    assert machine.busy(program) == pytest.approx(0.02, abs=0.006)
+    eventually(lambda: machine.use(name).busy_ns > 10e6)
 
 
 def test_an_idle_program_is_not_charged(machine):
@@ -180,48 +284,3 @@ def test_the_larger_guarantee_gets_the_larger_share(machine):
     small.send("busy(600, 20)")
     eventually(lambda: machine.busy(large, since) > 1.2)
     assert 0 < machine.busy(small, since) < machine.busy(large, since) / 2
-
-
-MEETING = """
-contexts, meets = zip(*((start(device), kernel("meet")) for device in (0, 1)))
-counters = (ctypes.c_uint32 * 64)()
-def arrive(device, number):
-    do("cuCtxSetCurrent", contexts[device])
-    launch(meets[device], 2, 0, ctypes.addressof(counters) + 4 * number, 2)
-def finish():
-    for context in contexts:
-        do("cuCtxSetCurrent", context), do("cuCtxSynchronize")
-    return sum(counters)
-"""
-
-
-@pytest.mark.parametrize(("collective", "is_load"), [("ncclMeet", False), ("meet", True)])
-def test_waiting_for_a_peer_is_no_load_if_the_kernels_name_shows_it(machine, collective, is_load):
-    name = machine.add()
-    program = machine.puppet(name)
-    program(f"""
-        counter = ctypes.c_uint32()
-        launch(kernel(), 20)
-        launch(kernel({collective!r}), 1, 0, ctypes.addressof(counter), 2)
-    """)
-    eventually(lambda: machine.busy(program) > 0.3)
-    eventually(lambda: machine.use(name).busy_ns > (200e6 if is_load else 15e6))
-    assert is_load or machine.use(name).busy_ns < 200e6
-
-
-def test_one_thread_that_queues_all_of_one_gpus_half_first_does_not_deadlock(machine):
-    program = machine.puppet(machine.add(gpu=0), machine.add(gpu=1), started=False)
-    assert program(MEETING + "[arrive(device, n) for device in (0, 1) for n in range(8)]\nfinish()") == 16
-
-
-def test_jobs_that_span_gpus_finish_whatever_their_shares_and_limits(machine):
-    jobs = [
-        machine.puppet(*(machine.add(gpu=gpu, **share) for gpu, share in enumerate(shares)), started=False)
-        for shares in (
-            ({"compute": 80}, {"compute": 20, "limit": 40}),
-            ({"compute": 20, "limit": 30}, {"compute": 80}),
-        )
-    ]
-    for job, order in zip(jobs, ((0, 1), (1, 0)), strict=True):
-        job.send(MEETING + f"[arrive(device, n) for n in range(40) for device in {order}]\nfinish()")
-    assert [job.receive() for job in jobs] == [80, 80]

@@ -5,13 +5,16 @@ what two audits running agree on is charged or reported.
 """
 
 import logging
+import time
 from collections.abc import Mapping, Sequence
 
 from gpuslice.agent import processes
 from gpuslice.agent.control import Breach, Finding
 from gpuslice.agent.store import SLICES_IN_CONTAINER
 from gpuslice.agent.tenant import Tenant
+from gpuslice.agent.time_audit import TimeAudit
 from gpuslice.api.quantity import MIB
+from gpuslice.gpu.usage import Utilisation
 
 log = logging.getLogger(__name__)
 
@@ -27,19 +30,22 @@ class Audit:
         self.findings: tuple[Finding, ...] = ()
         # By slice, its processes that are not clients of it, and what they hold.
         self.strays: dict[str, dict[int, int]] = {}
+        self.time = TimeAudit(gpu)
         self._unbooked: dict[int, int] = {}
         self._suspected: set[tuple[Breach, str | None, int]] = set()
 
-    def compare(self, tenants: Sequence[Tenant], memory: Mapping[int, int]) -> None:
-        """Given NVML's figure for each pid, charge slices for what their ledgers lack, and note breaches."""
+    def compare(self, tenants: Sequence[Tenant], memory: Mapping[int, int], seen: Utilisation) -> None:
+        """Given NVML's figures for each pid, charge slices for what their ledgers lack, and note breaches."""
         owners: dict[int, list[Tenant]] = {}
         unbooked: dict[int, int] = {}
         unseen: dict[Tenant, dict[int, int]] = {tenant: {} for tenant in tenants}
         self.strays = {}
         for pid, held in memory.items():
-            booked = {tenant: part for tenant in tenants if (part := tenant.held_by(pid)) is not None}
+            booked = {tenant: part for tenant in tenants if (part := tenant.accounts_for(pid)) is not None}
             owners[pid] = list(booked) or _owners(pid, tenants)
             unbooked[pid] = max(held - sum(booked.values()), 0)
+            for tenant in booked:
+                tenant.tell_measured(pid, held)
             if owners[pid]:
                 owner = owners[pid][0]
                 if confirmed := min(unbooked[pid], self._unbooked.get(pid, 0)):
@@ -50,6 +56,7 @@ class Audit:
         for tenant, amounts in unseen.items():
             tenant.set_unseen(amounts)
         self._confirm(self._breaches(tenants, memory, owners))
+        self.time.compare(tenants, owners, seen, time.monotonic_ns())
 
     def forget(self, pid: int) -> None:
         """It is about to book what it has, so what we saw before says nothing."""
@@ -120,9 +127,9 @@ def _owners(pid: int, tenants: Sequence[Tenant]) -> list[Tenant]:
     if bare or not tenants:
         return bare
     mounted = processes.mounted_under(pid, SLICES_IN_CONTAINER)
-    ancestors = set(processes.lineage(pid))
     return [
         tenant
         for tenant in tenants
-        if tenant.slice.id in mounted or (tenant.record.owner and tenant.record.owner.pid in ancestors)
+        if tenant.slice.id in mounted
+        or (tenant.record.owner and processes.descends_from(pid, tenant.record.owner))
     ]

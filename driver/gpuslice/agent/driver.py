@@ -8,14 +8,14 @@ from concurrent.futures import Future
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from gpuslice.agent import hands_off
 from gpuslice.agent.audit import Audit
 from gpuslice.agent.node import Node
 from gpuslice.gpu import nvml
 from gpuslice.gpu.discovery import Gpu, discover
-from gpuslice.gpu.usage import process_memory
+from gpuslice.gpu.usage import Utilisation, UtilisationReader, process_memory
 
 T = TypeVar("T")
 
@@ -38,7 +38,8 @@ class Driver:
         self._session = ExitStack()
         self._failures: dict[str, str] = {}
         self._touched = self._found_any = False
-        self._overdue: dict[str, asyncio.Future[dict[int, int] | nvml.NvmlError]] = {}
+        self._overdue: dict[str, asyncio.Future[Any]] = {}
+        self._readers: dict[str, UtilisationReader] = {}
 
     def close(self) -> None:
         """Waits for nothing, so that a driver that hangs cannot keep the next agent from its turn."""
@@ -71,10 +72,13 @@ class Driver:
     async def keep_auditing(self) -> None:
         while True:
             await asyncio.sleep(_AUDIT_SECONDS)
-            readings = await self._read(self.audits)
+            # What is freed while NVML is being read may still be in its figure.
+            for tenant in self._node.tenants.values():
+                tenant.ledger.reset_peaks()
+            readings = await self._read(self.audits, self._memory_and_time)
             self._node.sweep()
-            for gpu, memory in readings.items():
-                self.audits[gpu].compare(self._node.on(gpu), memory)
+            for gpu, (memory, seen) in readings.items():
+                self.audits[gpu].compare(self._node.on(gpu), memory, seen)
 
     async def let_go_when_asked(self) -> None:
         """A task of its own, since the others may be stuck in the very driver that is to be replaced."""
@@ -83,13 +87,13 @@ class Driver:
         hands_off.start_afresh()
 
     async def keep_answering(self) -> None:
-        """Tell processes that have made a context what they now hold."""
+        """Tell processes that have made a context, or loaded something, what they now hold."""
         while True:
             await self._node.asked.wait()
             self._node.asked.clear()
             questions, self._node.questions = self._node.questions, {}
             gpus = {tenant.slice.gpu for tenant, _ in questions.values()}
-            readings = await self._read(gpus & self.audits.keys())
+            readings = await self._read(gpus & self.audits.keys(), process_memory)
             for client, (tenant, question) in questions.items():
                 memory = 0
                 if client.process and tenant.slice.gpu in readings:
@@ -105,10 +109,13 @@ class Driver:
         self._session.enter_context(nvml.opened())
         return discover()
 
-    async def _read(self, gpus: Iterable[str]) -> dict[str, dict[int, int]]:
+    def _memory_and_time(self, gpu: str) -> tuple[dict[int, int], Utilisation]:
+        return process_memory(gpu), self._readers.setdefault(gpu, UtilisationReader(gpu)).read()
+
+    async def _read(self, gpus: Iterable[str], query: Callable[[str], T]) -> dict[str, T]:
         """Of those that answer. Each has a thread of its own, and one that hangs is given no more."""
         self._overdue = {gpu: call for gpu, call in self._overdue.items() if not call.done()}
-        calls = {gpu: _in_thread(partial(process_memory, gpu)) for gpu in gpus if gpu not in self._overdue}
+        calls = {gpu: _in_thread(partial(query, gpu)) for gpu in gpus if gpu not in self._overdue}
         if calls:
             await asyncio.wait(calls.values(), timeout=_READING_SECONDS)
         readings = {}

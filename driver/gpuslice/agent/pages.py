@@ -13,7 +13,9 @@ import platform
 from collections.abc import Iterable
 
 from gpuslice.agent.wire import PROTOCOL
-from gpuslice.sharing.meter import BUSY, IDLE, Edge
+from gpuslice.sharing.load import Load
+from gpuslice.sharing.meter import BUSY, IDLE, Edge, Use
+from gpuslice.sharing.policy import Gate
 
 SEATS = 256
 ROWS = 64
@@ -38,10 +40,21 @@ class Word(enum.IntEnum):
     LONE_RATE = 11
     YIELD_WORDS = 12
     MEET_AFTER = 13
+    DEBT = 14
+    DEBT_AT = 15
+    DEBT_RATE = 16
+    MEASURED = 17
+    SPARSE_TIME = 28
+    SPARSE_WORK = 29
+    SPARSE_GAPS = 30
+    COLLECTIVES = 31
     YIELD_TO = 32
     HEARTBEAT = 64
     EDGE_COUNT = 65
     MEETING_TIME = 66
+    SPIN_FROM = 67
+    SPIN_UNTIL = 68
+    MANAGED = 69
     EDGES = 72
 
 
@@ -58,7 +71,9 @@ _LEASE_UNTIL, _OPEN_UNTIL, _DEPTH, _RESCUE_ROWS, _HEARTBEAT, _EDGE_COUNT, _EDGES
         Word.EDGES,
     ),
 )
-_MEET_AFTER, _MEETING_TIME = int(Word.MEET_AFTER), int(Word.MEETING_TIME)
+_MEETING_TIME, _SPARSE_TIME, _COLLECTIVES, _SPIN_UNTIL = map(
+    int, (Word.MEETING_TIME, Word.SPARSE_TIME, Word.COLLECTIVES, Word.SPIN_UNTIL)
+)
 _FUTEX = 98 if platform.machine() == "aarch64" else 202
 _FUTEX_WAKE = 1
 _syscall = ctypes.CDLL(None).syscall
@@ -84,21 +99,24 @@ class Page:
         self.words[Word.PROTOCOL] = PROTOCOL
         self.state = IDLE  # As the meter has been told.
         self._edges_read = 0
-        self._meeting_time = 0
+        self._meeting_time = self._collectives = self._spin_until = self._sparse_time = 0
+        self._sparse_work = self._sparse_gaps = 0
+        self._has_debt = False
 
     def close(self) -> None:
         self.words.release()
         self._memory.close()
         os.close(self.file)
 
-    def set_gate(
-        self, lease_until: int, open_until: int, depth: int, rescue_rows: int, meet_after: int
-    ) -> None:
+    def set_gate(self, now: int, lease_until: int, gate: Gate, rescue_rows: int) -> None:
         words = self.words
-        words[_OPEN_UNTIL] = open_until
-        words[_DEPTH] = depth
-        words[_RESCUE_ROWS] = rescue_rows
-        words[_MEET_AFTER] = meet_after
+        words[_OPEN_UNTIL] = gate.open_until
+        words[_DEPTH] = gate.depth
+        words[_RESCUE_ROWS] = gate.rescue and rescue_rows
+        if gate.debt or self._has_debt:
+            debt, rate = gate.debt or (0, 0)
+            words[Word.DEBT], words[Word.DEBT_AT], words[Word.DEBT_RATE] = debt % (1 << 64), now, rate
+            self._has_debt = bool(gate.debt)
         words[_LEASE_UNTIL] = lease_until
 
     def yield_to(self, mask: list[int]) -> None:
@@ -133,10 +151,29 @@ class Page:
         self.state = believed
         return silence if said else 0
 
-    def met(self) -> int:
-        """For how long since the last call it says that it ran nothing but collectives."""
-        before, self._meeting_time = self._meeting_time, self.words[_MEETING_TIME]
-        return max(self._meeting_time - before, 0)
+    def read_collectives(self, use: Use, load: Load, now: int) -> None:
+        """Adds what it says about collectives since the last call."""
+        words = self.words
+        if words[_MEETING_TIME] != self._meeting_time:
+            before, self._meeting_time = self._meeting_time, words[_MEETING_TIME]
+            load.meeting += max(self._meeting_time - before, 0)
+        if words[_COLLECTIVES] != self._collectives:
+            self._collectives, use.collectives = words[_COLLECTIVES], True
+        if words[_SPIN_UNTIL] != self._spin_until:
+            self._spin_until = words[_SPIN_UNTIL]
+            until = min(self._spin_until, now)
+            use.spin = min(words[Word.SPIN_FROM], until), until
+
+    def read_sparse(self) -> tuple[int, int, int] | None:
+        """Its time among short kernels since the last call, what they took and their gaps; None if none."""
+        words = self.words
+        if words[_SPARSE_TIME] == self._sparse_time:
+            return None
+        before = self._sparse_time, self._sparse_work, self._sparse_gaps
+        after = words[_SPARSE_TIME], words[Word.SPARSE_WORK], words[Word.SPARSE_GAPS]
+        self._sparse_time, self._sparse_work, self._sparse_gaps = after
+        time, work, gaps = (max(new - old, 0) for new, old in zip(after, before, strict=True))
+        return time, work, gaps
 
 
 def seat_mask(seats: Iterable[int]) -> list[int]:

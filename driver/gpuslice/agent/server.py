@@ -162,5 +162,7 @@ class _Desk:
             memory=tenant.ledger.used,
             busy_ns=tenant.timekeeper.loads[tenant.slice.id].total,
             charged_ns=tenant.timekeeper.loads[tenant.slice.id].charged,
+            ungated=audit.time.ungated.get(tenant.slice.id, 0) if audit else 0,
+            video=audit.time.video.get(tenant.slice.id, 0) if audit else 0,
             pids=tuple(sorted(pids.union(filter(processes.identify, strays)))),
         )

@@ -138,10 +138,24 @@ class Tenant:
             self._publish()
         return self.ledger.used <= memory
 
-    def held_by(self, pid: int) -> int | None:
-        """None for a process that is no client."""
-        holders = [client.holder for client in self.clients if client.process and client.process.pid == pid]
-        return sum(map(self.ledger.held, holders)) if holders else None
+    def accounts_for(self, pid: int) -> int | None:
+        """The most that NVML may have counted for what a process has booked, since `ledger.reset_peaks`.
+
+        That leaves out managed memory, as NVML does. None for a process that is no client.
+        """
+        clients = self._clients_of(pid)
+        booked = sum(self.ledger.peak(client.holder) for client in clients)
+        managed = sum(client.page.words[Word.MANAGED] for client in clients if client.page)
+        return booked - min(managed, booked) if clients else None
+
+    def tell_measured(self, pid: int, memory: int) -> None:
+        """A process that has booked more than NVML counts measures again, and gives back the difference."""
+        for client in self._clients_of(pid):
+            if client.page:
+                client.page.words[Word.MEASURED] = memory
+
+    def _clients_of(self, pid: int) -> list[Client]:
+        return [client for client in self.clients if client.process and client.process.pid == pid]
 
     def set_unseen(self, unseen: dict[int, int]) -> None:
         """By pid, memory that the driver counts and no hook saw: modules, or whatever got round the shim."""

@@ -4,6 +4,7 @@ import time
 from typing import NamedTuple
 
 from gpuslice.agent.pages import SEATS, Lights, Page, Word, seat_mask
+from gpuslice.sharing import sparse
 from gpuslice.sharing.load import Load
 from gpuslice.sharing.meter import IDLE, WAITING, Edge, Meter
 from gpuslice.sharing.policy import MS, Policy
@@ -38,6 +39,8 @@ class Timekeeper:
         self._meter = Meter(self._stepped_at)
         self._departures: list[Edge] = []
         self._order: list[tuple[int, int]] = []
+        self._sparse: dict[str, sparse.Sparse] = {}
+        self._ungated: dict[str, int] = {}
 
     def set_share(self, name: str, compute: int, limit: int) -> None:
         self._meter.add(name)
@@ -49,6 +52,15 @@ class Timekeeper:
         self._meter.remove(name)
         self.policy.remove(name)
         del self.loads[name]
+        self._sparse.pop(name, None)
+        self._ungated.pop(name, None)
+
+    def set_ungated(self, name: str, percent: int) -> None:
+        """Charges the slice for so much of the GPU's time from now on, besides what its shims report."""
+        if percent:
+            self._ungated[name] = percent
+        else:
+            self._ungated.pop(name, None)
 
     def seat(self, name: str, page: Page) -> None:
         free = set(range(_STANDING)).difference(seated.seat for seated in self.seated)
@@ -76,24 +88,30 @@ class Timekeeper:
         edges, self._departures = self._departures, []
         silences = [page.read(name, since, now, _STOPPED, edges) for page, name, _ in self.seated]
         self._meter.read(now, edges)
+        uses = self._meter.uses
         for (page, name, _), silence in zip(self.seated, silences, strict=True):
-            self.loads[name].meeting += page.met()
+            page.read_collectives(uses[name], self.loads[name], now)
+            if report := page.read_sparse():
+                self._sparse.setdefault(name, sparse.Sparse()).add(*report)
             if silence >= _UNRESPONSIVE:
-                self._meter.uses[name].silent_now += 1
-        for name, use in self._meter.uses.items():
-            if use.charge:
+                uses[name].silent_now += 1
+        if self._sparse:
+            sparse.correct(uses, self._sparse)
+        for name, percent in self._ungated.items():
+            uses[name].ungated = min(now - since, _LEASE) * percent // 100
+            uses[name].charge += uses[name].ungated
+        for name, use in uses.items():
+            if use.busy or use.charge:
                 self.loads[name].add(use)
-        gates = self.policy.step(now, self._meter.uses)
+        gates = self.policy.step(now, uses)
 
         order = []
         opened = False
         for (page, name, seat), silence in zip(self.seated, silences, strict=True):
             gate = gates[name]
-            page.set_gate(
-                now + _LEASE, gate.open_until, gate.depth, gate.rescue and self.rescue_rows, gate.meet_after
-            )
+            page.set_gate(now, now + _LEASE, gate, self.rescue_rows)
             opened |= gate.open_until > now and page.state != IDLE
-            heeded = silence < _UNRESPONSIVE and seat != _STANDING
+            heeded = gate.heeded and silence < _UNRESPONSIVE and seat != _STANDING
             # One that waits at a shut gate has no use for its place in the order.
             shut_out = gate.open_until <= now and page.state == WAITING
             order.append((gate.rank, gate.rank if heeded and not shut_out else _IGNORED))

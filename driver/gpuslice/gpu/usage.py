@@ -1,6 +1,11 @@
-"""Who is using a GPU's memory, as the driver counts it."""
+"""Who is using a GPU's memory and time, as the driver counts them."""
+
+import time
+from collections import Counter
+from itertools import pairwise
 
 import pynvml
+from msgspec import Struct
 
 from gpuslice.gpu import nvml
 
@@ -22,3 +27,45 @@ def process_memory(gpu_uuid: str) -> dict[int, int]:
             for process in nvml.optional(query, handle) or ():
                 held[process.pid] = max(held.get(process.pid, 0), process.usedGpuMemory or 0)
     return held
+
+
+class Utilisation(Struct, frozen=True):
+    """By pid, in percent of the time since the last reading. Both are empty where the driver will not say."""
+
+    compute: dict[int, int]  # Kernels and graphics.
+    video: dict[int, int]  # The encoders or the decoders, whichever it used more.
+
+
+class UtilisationReader:
+    """NVML gives a sample for each period in which a process ran, and does not say how long a period is."""
+
+    def __init__(self, gpu_uuid: str) -> None:
+        self._uuid = gpu_uuid
+        self._read_at = self._last_seen = time.time_ns() // 1000  # NVML's clock: microseconds of wall time.
+        self._period = 1_000_000  # The shortest time seen between two samples of one process.
+
+    def read(self) -> Utilisation:
+        """It blocks, and raises `nvml.NvmlError`."""
+        with nvml.opened():
+            handle = pynvml.nvmlDeviceGetHandleByUUID(self._uuid)
+            samples = nvml.incidental(pynvml.nvmlDeviceGetProcessUtilization, handle, self._last_seen) or []
+        now = time.time_ns() // 1000
+        elapsed, self._read_at = max(now - self._read_at, 1), now
+        samples = [sample for sample in samples if sample.timeStamp > self._last_seen]
+        self._last_seen = min(max((sample.timeStamp for sample in samples), default=self._last_seen), now)
+        stamps = sorted({(sample.pid, sample.timeStamp) for sample in samples})
+        gaps = (later - earlier for (one, earlier), (other, later) in pairwise(stamps) if one == other)
+        self._period = min(self._period, min(gaps, default=self._period))
+
+        compute: Counter[int] = Counter()
+        video: Counter[int] = Counter()
+        for sample in samples:
+            compute[sample.pid] += min(sample.smUtil, 100)
+            video[sample.pid] += min(max(sample.encUtil, sample.decUtil), 100)
+        periods = max(elapsed / self._period, len({stamp for _, stamp in stamps}), 1)
+        # Processes take turns, so together they cannot have had more than all of the time.
+        whole = max(periods, compute.total() / 100)
+        return Utilisation(
+            {pid: round(total / whole) for pid, total in compute.items()},
+            {pid: round(total / periods) for pid, total in video.items()},
+        )

@@ -13,14 +13,15 @@ Proportions are not the whole promise, since a program that waits after every ke
 So each slice also has a *surplus*, what it has had beyond its guarantee. None is shut out without one, and
 one that is far short of its guarantee yields to nobody.
 
-A collective spins until its peers arrive, and takes an equal part of the GPU meanwhile. That would put a
-small slice deep in debt just as the barrier opens, and its peers would spin in their turn. So such a slice
-pays what it owes before it launches a collective, while waiting is free.
+A launch-bound slice always has work, but little. Others yield to it only while it is short of its guarantee.
+
+The ranks of a job that spans GPUs pay their debts differently, as `collectives` explains.
 """
 
 from collections import deque
 from collections.abc import Mapping
 
+from gpuslice.sharing.collectives import Debts
 from gpuslice.sharing.meter import Use
 from gpuslice.sharing.policy import MS, NEVER, SECOND, Change, Gate, Settings
 from gpuslice.sharing.quota import Quota
@@ -31,6 +32,8 @@ _LONGEST_STEP = 20 * MS
 _LONGEST_CYCLE = 200 * MS  # Of running and resting, for a slice at its limit.
 # How long a slice yields to nobody, once it has been kept waiting beside an idle GPU.
 _DISTRUST = SECOND
+_OVERDRAFT_TOKENS = 4  # How far a rank may run ahead between two collectives.
+_MILLION = 1_000_000
 
 
 class _Account:
@@ -52,6 +55,10 @@ class _Account:
         self.shortfall = 0
         self.stranded = 0  # For how long it has been waiting beside an idle GPU.
         self.distrusts_until = 0
+        self.launch_bound = False
+        self.heeded = True
+        self.collectives_until = 0  # It has lately launched a collective, and may again.
+        self.limit_debts, self.share_debts = Debts(), Debts()
         # Kept only without the third change: each step's charge within the window, and their sum.
         self.history: deque[tuple[int, int]] = deque()
         self.in_window = 0
@@ -99,21 +106,26 @@ class Adaptive:
             self._clock = service // guarantees
         shorted = creditor = False
         for name, account in accounts.items():
-            self._rank(account)
+            self._rank(account, uses[name], alone=active <= account.active)
             creditor |= account.lag > 0 and account.active
             if account.shortfall > self._settings.max_quota:
                 shorted |= not uses[name].stopped
         gates = {}
         for name, account in accounts.items():
-            small = account.compute * active < guarantees  # An equal part is more than its due.
-            level_in = -account.lag * guarantees // account.compute if small and creditor else 0
-            gates[name] = self._gate(account, now, shorted, bursty, level_in)
+            # A kernel that spins takes an equal part of the GPU, so only a smaller share falls into debt.
+            small = creditor and account.compute * active < guarantees
+            contention = (active, guarantees) if small else None
+            gates[name] = self._gate(account, uses[name], now, shorted, bursty, contention)
         return gates
 
     def _book(self, account: _Account, use: Use, now: int, elapsed: int, gpu_idled: bool) -> None:
         settings, charge = self._settings, use.charge
-        account.active = use.wanting_now > 0 or now - use.idle_since < settings.max_quota
+        account.active = use.wanting_now > 0 or use.ungated > 0 or now - use.idle_since < settings.max_quota
         account.service += charge * 100 // account.compute
+        if use.collectives or use.spin:
+            account.collectives_until = now + settings.window
+        if use.busy:
+            account.launch_bound = 4 * use.gaps > use.busy
         if charge or use.bursts:
             account.quota.follow(use)
             if use.bursts and min(use.bursts) < settings.max_quota:
@@ -123,8 +135,9 @@ class Adaptive:
         if use.wanting_now or account.surplus > 0:
             account.surplus += charge - promised
         # Time in which it rested was its own to use, and counts as had.
-        lost = promised - charge - (elapsed - use.busy - use.turning)
+        lost = promised - charge - (elapsed - use.busy + use.gaps - use.turning)
         account.shortfall = account.shortfall + lost if account.active and account.shortfall > -lost else 0
+        account.heeded = not account.launch_bound or account.shortfall > settings.max_quota // 4
 
         # Ranks rest on hints that tenants write. One that lies must not keep the GPU idle.
         if gpu_idled and use.wanting_now and not use.busy and not account.spent:
@@ -137,14 +150,30 @@ class Adaptive:
         if not self._immediate:
             _slide_window(account, charge, now, settings.window)
         elif account.limit < 100:
-            allowance = account.allowance + elapsed * account.limit // 100 - charge
-            account.allowance = min(max(allowance, -settings.window), account.quota.length)
+            self._book_limit(account, use, elapsed)
 
-    def _rank(self, account: _Account) -> None:
+    def _book_limit(self, account: _Account, use: Use, elapsed: int) -> None:
+        """Debt for a long kernel is kept in full. That for work which no gate can stop would never end."""
+        quota, debts = account.quota.length, account.limit_debts
+        allowance = account.allowance + elapsed * account.limit // 100 - use.charge
+        if use.ungated:
+            allowance = max(allowance, min(allowance + use.ungated, -self._settings.window))
+        if debts.deferred or use.spin:
+            allowance -= debts.collect(use.charge, spare=allowance - quota)
+            allowance += debts.defer(-allowance, use)
+        account.allowance = min(allowance, quota)
+
+    def _rank(self, account: _Account, use: Use, alone: bool) -> None:
         """A slice that leaves the even rank stays out until it is level again, so that turns are long."""
         quota = account.quota.length
         owed = (self._clock - account.service) * account.compute // 100
-        account.lag = lag = min(max(owed, -self._settings.window), quota + account.shortfall)
+        lag, debts = owed, account.share_debts
+        if debts.deferred or use.spin:
+            lag -= debts.collect(use.charge, spare=lag - quota)
+            lag += debts.defer(-lag, use)
+            if alone:  # Nobody is left to be paid.
+                debts.deferred = 0
+        account.lag = lag = min(max(lag, -self._settings.window), quota + account.shortfall)
         if lag != owed:
             account.service = self._clock - lag * 100 // account.compute
         most = self._settings.max_quota
@@ -159,35 +188,69 @@ class Adaptive:
             account.rank = AHEAD if far_ahead or (account.rank == AHEAD and lag < 0) else EVEN
             account.shortfall = 0
 
-    def _gate(self, account: _Account, now: int, shorted: bool, bursty: int, level_in: int) -> Gate:
+    def _gate(
+        self,
+        account: _Account,
+        use: Use,
+        now: int,
+        shorted: bool,
+        bursty: int,
+        contention: tuple[int, int] | None,
+    ) -> Gate:
         settings = self._settings
         rank = account.rank
         if now < account.distrusts_until or (rank == AHEAD and -2 * account.surplus > settings.max_quota):
             rank = OWED
+        overdraft, debt, heeded = 0, None, account.heeded
+        if now < account.collectives_until:
+            overdraft, debt, may_run_ahead = self._terms_for_collectives(account, use, contention)
+            rank = OWED if may_run_ahead else rank
+            # Nobody gives way to a kernel that only spins, or to a rank that is not owed its time.
+            heeded = heeded and not use.spin and not (may_run_ahead and account.lag <= 0)
         # Queues are short where they would delay someone's requests. Elsewhere they are long enough to
-        # keep the GPU fed while the program waits for a CPU.
+        # keep the GPU fed while the program waits for a CPU. With nobody to delay, there is no bound.
         if bursty > (now < account.bursty_until):
             depth = settings.min_quota // 5
         else:
-            depth = settings.min_quota * 3 // 4 if len(self._accounts) > 1 else settings.max_quota
+            depth = settings.min_quota * 3 // 4 if len(self._accounts) > 1 else NEVER
         if shorted and rank == AHEAD and account.surplus > 0:
             return Gate(0, rank, depth)
-        meet_after = now + level_in if level_in > 0 and rank != OWED else 0
         if account.limit == 100:
-            return Gate(NEVER, rank, depth, False, meet_after)
+            return Gate(NEVER, rank, depth, False, heeded, debt)
 
         # It may spend now all that it will have earned by the end of its cycle. Cycles are long enough for
         # a whole token, and lie on a grid, so that the ranks of a job that spans GPUs run and rest together.
         cycle = min(settings.min_quota * 100 // account.limit, _LONGEST_CYCLE) // self._period * self._period
-        token = account.allowance + (cycle - now % cycle) * account.limit // 100
+        token = account.allowance + overdraft + (cycle - now % cycle) * account.limit // 100
         account.spent = token <= 0
         return Gate(
             0 if account.spent else now + token,
             rank,
             min(depth, settings.min_quota // 2),
             rescue=-settings.max_quota < token < cycle,
-            meet_after=meet_after,
+            heeded=heeded,
+            debt=debt,
         )
+
+    def _terms_for_collectives(
+        self, account: _Account, use: Use, contention: tuple[int, int] | None
+    ) -> tuple[int, tuple[int, int] | None, bool]:
+        """A rank's overdraft on its limit, its `Gate.debt`, and whether it may run though it is ahead.
+
+        `contention` is the number of active slices and their guarantees, if its share is below an equal part.
+        """
+        step, most = _OVERDRAFT_TOKENS * self._settings.max_quota, self._settings.window // 2
+        debts, overdraft, may_run_ahead = [], 0, False
+        ahead = -account.lag
+        carried = account.share_debts.carried(ahead, use, most)
+        if contention:
+            active, guarantees = contention
+            debts.append((ahead * active, _MILLION * account.compute * active // guarantees))
+            may_run_ahead = ahead <= carried + step
+        if account.limit < 100 and self._immediate:
+            debts.append((-account.allowance, _MILLION * account.limit // 100))
+            overdraft = account.limit_debts.carried(-account.allowance, use, most) + step
+        return overdraft, max(debts, default=None), may_run_ahead
 
 
 def _slide_window(account: _Account, charge: int, now: int, window: int) -> None:

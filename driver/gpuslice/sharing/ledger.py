@@ -8,6 +8,7 @@ class Ledger:
         self.size = size
         self.unseen = 0  # What the driver counts against the slice's processes beyond their holdings.
         self._held: dict[int, int] = {}
+        self._peaks: dict[int, int] = {}
 
     @property
     def used(self) -> int:
@@ -20,20 +21,29 @@ class Ledger:
     def held(self, holder: int) -> int:
         return self._held.get(holder, 0)
 
+    def peak(self, holder: int) -> int:
+        """The most that `holder` has held since `reset_peaks`."""
+        return max(self._peaks.get(holder, 0), self.held(holder))
+
+    def reset_peaks(self) -> None:
+        self._peaks.clear()
+
     def ask(self, holder: int, least: int, most: int) -> int | None:
         """Let `holder` hold as near `most` as there is room for. None, and no change, if not even `least`."""
         granted = min(most, self.held(holder) + self.free)
         if granted < least:
             return None
-        self._held[holder] = granted
+        self.keep(holder, granted)
         return granted
 
     def keep(self, holder: int, amount: int) -> None:
         """Note what a holder says it already has. A false figure can harm only its own slice."""
+        self._peaks[holder] = self.peak(holder)
         self._held[holder] = min(amount, self.size)
 
     def release(self, holder: int) -> None:
         self._held.pop(holder, None)
+        self._peaks.pop(holder, None)
 
     def ceilings(self) -> dict[int, int]:
         """How much each may hold with nobody to ask: all of them together stay within the slice."""

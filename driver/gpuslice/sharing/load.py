@@ -11,14 +11,16 @@ _LATENESS = 2 * MS
 
 
 class Load:
-    __slots__ = ("charged", "meeting", "total")
+    __slots__ = ("busy", "charged", "meeting", "total")
 
     def __init__(self) -> None:
+        self.busy = 0  # For how long it has had work on the GPU, running or not.
         self.charged = 0  # With the collectives.
         self.total = 0  # It never falls.
         self.meeting = 0  # Its processes' time in collectives, not yet taken off. The reader adds to it.
 
     def add(self, use: Use) -> None:
+        self.busy += use.busy
         self.charged += use.charge
         self.total += use.charge
         if self.meeting and use.busy:

@@ -26,10 +26,15 @@ class Use:
         "busy",
         "busy_now",
         "charge",
+        "collectives",
         "drained_at",
+        "gaps",
         "idle_since",
+        "process_time",
         "silent_now",
+        "spin",
         "turning",
+        "ungated",
         "wanting_now",
     )
 
@@ -37,8 +42,16 @@ class Use:
         # Since the last reading.
         self.charge = 0  # GPU time.
         self.busy = 0  # Time with work on the GPU, running or waiting its turn there.
+        self.process_time = 0  # The same, counted once for each of its processes.
         self.turning = 0  # Time in turnarounds.
         self.bursts: list[int] = []  # The GPU time of each burst that ended.
+        # Since the last reading too, but filled in by the reader.
+        self.gaps = 0  # The part of its busy time that lay between short kernels.
+        self.ungated = 0  # The part of its charge that met no gate.
+        self.collectives = False  # Whether it launched any.
+        self.spin: tuple[int, int] | None = (
+            None  # A long wait for a peer that went on: from when, until when.
+        )
         # As things stand.
         self.burst = 0  # GPU time of the burst under way.
         self.busy_now = 0  # Processes with work on the GPU.
@@ -68,7 +81,10 @@ class Meter:
         """Bring `uses` up to `now`. Each process's edges must be in order, and lie since the last reading."""
         uses = self.uses
         for use in uses.values():
-            use.charge = use.busy = use.turning = use.silent_now = 0
+            use.charge = use.busy = use.process_time = use.turning = use.silent_now = use.gaps = (
+                use.ungated
+            ) = 0
+            use.collectives, use.spin = False, None
             if use.bursts:
                 use.bursts = []
         start = at = self._read_at
@@ -118,6 +134,7 @@ def _charge(use: Use, at: int, turn: int, from_at: int, from_turn: int) -> None:
     use.charge += charge
     use.burst += charge
     use.busy += at - from_at
+    use.process_time += (at - from_at) * use.busy_now
 
 
 def _end_burst_if_paused(use: Use, now: int) -> None:

@@ -45,7 +45,14 @@ static void drop_reference(struct block *physical);
 
 static void discard(struct block *block) {
     if (block->backing) drop_reference(block->backing);
-    refund(block->gpu, block->charge);
+    if (block->managed) count_managed(block->gpu, -(int64_t)block->charge);
+    if (block->exported) {
+        /* It lives for as long as another process has it. If NVML cannot say, we shall never learn when. */
+        move_to_unseen(block->gpu, block->charge);
+        if (!measure(block->gpu, false)) drop_unseen(block->gpu, block->charge);
+    } else {
+        refund(block->gpu, block->charge);
+    }
     free(block);
 }
 
@@ -85,10 +92,20 @@ void settle(struct block *block, CUresult freed) {
         list(block);
 }
 
-/* Physical memory lives until it is both released and unmapped, in either order. */
-void refer(CUmemGenericAllocationHandle handle, int change) {
+bool is_remembered(enum space space, uint64_t key) {
     LOCKED(&lock);
-    struct block *physical = find(&(struct block){.space = PHYSICAL, .key = handle});
+    return find(&(struct block){.space = space, .key = key});
+}
+
+/* Look it up before the driver releases the handle, which it may at once give to another thread's new memory. */
+struct block *physical_memory(CUmemGenericAllocationHandle handle) {
+    LOCKED(&lock);
+    return find(&(struct block){.space = PHYSICAL, .key = handle});
+}
+
+/* Physical memory lives until it is both released and unmapped, in either order. */
+void refer(struct block *physical, int change) {
+    LOCKED(&lock);
     if (physical && change > 0) physical->references++;
     if (physical && change < 0) drop_reference(physical);
 }

@@ -39,8 +39,7 @@ static void give_back(struct gpu *gpu, uint64_t bytes) {
     }
 }
 
-static enum answer try_charge(struct gpu *gpu, uint64_t bytes) {
-    LOCKED(&gpu->memory_lock);
+static enum answer take_if_room(struct gpu *gpu, uint64_t bytes) {
     uint64_t wanted = bytes;
     enum answer answer = YES;
     for (struct slice *slice = gpu->slices; slice && wanted; slice = slice->next) answer = grow(slice, &wanted);
@@ -49,6 +48,21 @@ static enum answer try_charge(struct gpu *gpu, uint64_t bytes) {
     else
         give_back(gpu, bytes - wanted);
     return answer;
+}
+
+static void take_anyway(struct gpu *gpu, uint64_t bytes) {
+    gpu->used += bytes;
+    tell(gpu->slices, KEEP, gpu->slices->held += bytes);
+}
+
+static void release(struct gpu *gpu, uint64_t bytes) {
+    gpu->used -= bytes;
+    give_back(gpu, bytes);
+}
+
+static enum answer try_charge(struct gpu *gpu, uint64_t bytes) {
+    LOCKED(&gpu->memory_lock);
+    return take_if_room(gpu, bytes);
 }
 
 /* Books `bytes` before they are allocated, if the slices have room. */
@@ -62,25 +76,78 @@ bool charge(struct gpu *gpu, uint64_t bytes) {
 /* Books what the driver has taken and will not yet give back, room or no room. */
 void overcharge(struct gpu *gpu, uint64_t bytes) {
     LOCKED(&gpu->memory_lock);
-    gpu->used += bytes;
-    tell(gpu->slices, KEEP, gpu->slices->held += bytes);
+    take_anyway(gpu, bytes);
 }
 
 void refund(struct gpu *gpu, uint64_t bytes) {
     if (!gpu || !bytes) return;
     LOCKED(&gpu->memory_lock);
-    gpu->used -= bytes;
-    give_back(gpu, bytes);
+    release(gpu, bytes);
+}
+
+/* True if there is no overdraft, or if the slices have room for it by now. */
+bool pay_overdraft(struct gpu *gpu) {
+    if (!gpu->overdraft) return true;
+    LOCKED(&gpu->memory_lock);
+    uint64_t bytes = gpu->overdraft;
+    release(gpu, bytes);
+    if (take_if_room(gpu, bytes) == YES)
+        gpu->overdraft = 0;
+    else
+        take_anyway(gpu, bytes);
+    return !gpu->overdraft;
+}
+
+static void book_unseen(struct gpu *gpu, uint64_t bytes, bool for_a_load) {
+    uint64_t more = less(bytes, gpu->unseen), fewer = less(gpu->unseen, bytes);
+    gpu->unseen = bytes;
+    gpu->overdraft = less(gpu->overdraft, fewer);
+    release(gpu, fewer);
+    if (!more || take_if_room(gpu, more) == YES) return;
+    take_anyway(gpu, more);
+    if (!for_a_load) return;
+    if (!gpu->overdraft) gpu->overdrawn_at = clock_now();
+    gpu->overdraft += more;
+}
+
+/* Refunds up to so many of the unseen bytes. */
+void drop_unseen(struct gpu *gpu, uint64_t bytes) {
+    LOCKED(&gpu->memory_lock);
+    book_unseen(gpu, less(gpu->unseen, bytes), false);
+}
+
+/* Bytes that are booked already stay so only for as long as NVML counts them. */
+void move_to_unseen(struct gpu *gpu, uint64_t bytes) {
+    LOCKED(&gpu->memory_lock);
+    gpu->unseen += bytes;
+}
+
+void count_managed(struct gpu *gpu, int64_t change) {
+    LOCKED(&gpu->memory_lock);
+    gpu->managed += change;
+    for (struct slice *slice = gpu->slices; slice; slice = slice->next) slice->page->managed = gpu->managed;
+}
+
+/* All that NVML says this process holds, or 0 if that cannot be learned. */
+static uint64_t ask_nvml(struct gpu *gpu, bool only_a_context) {
+    struct message message = {.kind = MEASURE, .a = !only_a_context};
+    return call(gpu->slices, &message) && message.kind == GRANTED ? message.a : 0;
+}
+
+/* Books what NVML counts beyond our allocations. What a load took and the slices cannot hold is an overdraft. False
+ * if NVML cannot say. */
+bool measure(struct gpu *gpu, bool for_a_load) {
+    LOCKED(&gpu->memory_lock);
+    uint64_t held = clock_now() < gpu->slices->page->lease_until ? ask_nvml(gpu, false) : 0;
+    if (held) book_unseen(gpu, less(held + gpu->managed, gpu->used - gpu->unseen), for_a_load);
+    return held;
 }
 
 /* What a new context has cost by NVML, given that `booked` is charged for it; `guess` if that cannot be learned. */
 uint64_t context_cost(struct gpu *gpu, uint64_t booked, uint64_t guess) {
     LOCKED(&gpu->memory_lock);
-    uint64_t besides = gpu->used - booked;
-    struct message message = {.kind = MEASURE, .a = besides};
-    bool measured = call(gpu->slices, &message) && message.kind == GRANTED && message.a;
-    /* Managed memory is booked in full but need not be on the device, and may hide what we are looking for. */
-    return measured && (!besides || message.a >= gpu->used) ? message.a - besides : guess;
+    uint64_t besides = less(gpu->used - booked, gpu->managed), held = ask_nvml(gpu, gpu->used == booked);
+    return less(held, besides) ?: guess;
 }
 
 uint64_t slice_total(struct gpu *gpu) {

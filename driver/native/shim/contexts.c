@@ -39,7 +39,7 @@ static struct context *find_or_add(CUcontext handle, CUdevice device, struct gpu
     return context;
 }
 
-static struct context *known(CUcontext handle) {
+struct context *known_context(CUcontext handle) {
     LOCKED(&lock);
     return find(handle);
 }
@@ -71,7 +71,7 @@ CUresult context_of(CUstream stream, struct context **context) {
     if (!handle) return CUDA_SUCCESS;
     unsigned now = epoch;
     if (last.epoch != now || last.context->handle != handle) {
-        struct context *found = known(handle);
+        struct context *found = known_context(handle);
         if (!found) TRY(adopt(handle, &found));
         last.context = found;
         last.epoch = now;
@@ -94,7 +94,9 @@ static void forget(struct context *context) {
     abandon_work(context);
     forget_owned_by(context);
     refund(context->gpu, context->cost);
-    recount_pools();
+    recount_pools(context->gpu);
+    /* Its modules and stack went with it. With nothing left, NVML would not name this process at all. */
+    if (context->gpu->unseen && !measure(context->gpu, false)) drop_unseen(context->gpu, NEVER);
 }
 
 /* A context's cost is known only once it exists. So we book what the last one cost, make it, and ask. */
@@ -131,7 +133,7 @@ static bool after_birth(struct birth *birth, CUcontext handle, bool primary) {
 #define CREATE(device, create, handle, primary, destroy)                                                      \
     struct birth birth;                                                                                       \
     TRY(before_birth(&birth, device));                                                                        \
-    CUresult result = create;                                                                                 \
+    CUresult result = PATIENTLY(birth.gpu, create);                                                           \
     if (result != CUDA_SUCCESS) {                                                                             \
         refund(birth.gpu, birth.booked);                                                                      \
         return result;                                                                                        \
@@ -170,16 +172,21 @@ static CUresult retain_first(CUcontext *made, CUdevice device) {
            DRIVER(cuDevicePrimaryCtxRelease, device));
 }
 
-CUresult cuDevicePrimaryCtxRetain(CUcontext *made, CUdevice device) {
-    /* One at a time, or threads that start together would each pay for the same context. */
-    LOCKED(&pools_lock);
+static CUresult retain(CUcontext *made, CUdevice device, struct gpu *gpu) {
     if (!primary_is_active(device)) return retain_first(made, device);
     TRY(DRIVER(cuDevicePrimaryCtxRetain, made, device));
-    struct gpu *gpu;
-    TRY(gpu_of_device(device, &gpu));
     struct context *context = find_or_add(*made, device, gpu);
     if (context) context->primary = true;
     return CUDA_SUCCESS;
+}
+
+CUresult cuDevicePrimaryCtxRetain(CUcontext *made, CUdevice device) {
+    struct gpu *gpu;
+    TRY(gpu_of_device(device, &gpu));
+    if (!gpu) return retain(made, device, NULL);
+    /* One at a time, or threads that start together would each pay for the same context. */
+    LOCKED(&gpu->primary_lock);
+    return retain(made, device, gpu);
 }
 
 static CUcontext as_context(CUgreenCtx green) {
@@ -192,8 +199,9 @@ static CUcontext as_context(CUgreenCtx green) {
 CUresult cuGreenCtxCreate(CUgreenCtx *made, CUdevResourceDesc resources, CUdevice device, unsigned flags) {
     TRY(cuDevicePrimaryCtxRetain(&(CUcontext){NULL}, device));
     CUresult result = DRIVER(cuGreenCtxCreate, made, resources, device, flags);
-    struct gpu *gpu;
-    if (result == CUDA_SUCCESS && gpu_of_device(device, &gpu) == CUDA_SUCCESS) find_or_add(as_context(*made), device, gpu);
+    struct context *parent = result == CUDA_SUCCESS ? primary_of(device) : NULL;
+    struct context *green = parent ? find_or_add(as_context(*made), device, parent->gpu) : NULL;
+    if (green && green != parent) green->parent = parent;
     cuDevicePrimaryCtxRelease(device);
     return result;
 }
@@ -211,9 +219,9 @@ CUresult cuGreenCtxCreate(CUgreenCtx *made, CUdevResourceDesc resources, CUdevic
         result;                                                                                               \
     })
 
-CUresult cuCtxDestroy(CUcontext handle) { return DESTROY(known(handle), DRIVER(cuCtxDestroy, handle), true); }
+CUresult cuCtxDestroy(CUcontext handle) { return DESTROY(known_context(handle), DRIVER(cuCtxDestroy, handle), true); }
 
-CUresult cuCtxDestroy_v2(CUcontext handle) { return DESTROY(known(handle), DRIVER(cuCtxDestroy_v2, handle), true); }
+CUresult cuCtxDestroy_v2(CUcontext handle) { return DESTROY(known_context(handle), DRIVER(cuCtxDestroy_v2, handle), true); }
 
 static bool is_current(CUcontext handle) {
     CUcontext current = NULL;
@@ -221,11 +229,11 @@ static bool is_current(CUcontext handle) {
 }
 
 CUresult cuCtxDetach(CUcontext handle) {
-    return DESTROY(known(handle), DRIVER(cuCtxDetach, handle), !is_current(handle));
+    return DESTROY(known_context(handle), DRIVER(cuCtxDetach, handle), !is_current(handle));
 }
 
 CUresult cuGreenCtxDestroy(CUgreenCtx green) {
-    struct context *own = known(as_context(green));
+    struct context *own = known_context(as_context(green));
     if (!own) return DRIVER(cuGreenCtxDestroy, green);
     CUdevice device = own->device;
     return DESTROY(primary_of(device), DESTROY(own->primary ? NULL : own, DRIVER(cuGreenCtxDestroy, green), true),

@@ -23,6 +23,7 @@ typedef enum {
 } CUresult;
 
 typedef int CUdevice;
+typedef uint32_t cuuint32_t;
 typedef uint64_t cuuint64_t;
 typedef unsigned CUdeviceptr_v1;
 typedef unsigned long long CUdeviceptr, CUmemGenericAllocationHandle;
@@ -32,8 +33,11 @@ HANDLE(CUarray);
 HANDLE(CUcontext);
 HANDLE(CUdevResourceDesc);
 HANDLE(CUevent);
+HANDLE(CUexternalSemaphore);
 HANDLE(CUfunction);
 HANDLE(CUkernel);
+HANDLE(CUlibrary);
+HANDLE(CUmodule);
 HANDLE(CUgraph);
 HANDLE(CUgraphExec);
 HANDLE(CUgraphNode);
@@ -50,6 +54,14 @@ UNREAD(CUdriverProcAddressQueryResult);
 UNREAD(CUexecAffinityParam);
 UNREAD(CUgraphEdgeData);
 UNREAD(CUmemcpyAttributes);
+UNREAD(CUDA_EXTERNAL_SEMAPHORE_WAIT_PARAMS);
+UNREAD(CUDA_GRAPH_INSTANTIATE_PARAMS);
+UNREAD(CUDA_MEMCPY3D_PEER);
+UNREAD(CUjit_option);
+UNREAD(CUlibraryOption);
+UNREAD(CUstreamBatchMemOpParams);
+
+typedef void (*CUgraphRecaptureCallback)(void), (*CUhostFn)(void), (*CUstreamCallback)(void);
 
 #define CU_STREAM_LEGACY ((CUstream)1)
 #define CU_STREAM_PER_THREAD ((CUstream)2)
@@ -63,14 +75,21 @@ enum { CU_GET_PROC_ADDRESS_PER_THREAD_DEFAULT_STREAM = 2 };
 typedef enum { CU_STREAM_CAPTURE_STATUS_NONE = 0 } CUstreamCaptureStatus;
 typedef enum { CU_STREAM_CAPTURE_MODE_RELAXED = 2 } CUstreamCaptureMode;
 typedef enum { CU_GRAPH_MEM_ATTR_RESERVED_MEM_CURRENT = 2 } CUgraphMem_attribute;
-typedef enum { CU_GRAPH_NODE_TYPE_MEM_ALLOC = 10 } CUgraphNodeType;
+typedef enum { CU_GRAPH_NODE_TYPE_GRAPH = 4, CU_GRAPH_NODE_TYPE_MEM_ALLOC = 10 } CUgraphNodeType;
+typedef enum { CU_LIMIT_STACK_SIZE = 0, CU_LIMIT_PRINTF_FIFO_SIZE = 1, CU_LIMIT_MALLOC_HEAP_SIZE = 2 } CUlimit;
+typedef enum { CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES = 3 } CUfunction_attribute;
+typedef enum {
+    CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT = 16,
+    CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_MULTIPROCESSOR = 39,
+} CUdevice_attribute;
+typedef enum { CU_MEM_HANDLE_TYPE_NONE = 0 } CUmemAllocationHandleType;
 typedef enum { CU_MEM_ALLOCATION_TYPE_MANAGED = 2 } CUmemAllocationType;
 typedef enum { CU_MEM_OPERATION_TYPE_MAP = 1 } CUmemOperationType;
 typedef enum { CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT = 5, CU_MEMPOOL_ATTR_USED_MEM_CURRENT = 7 } CUmemPool_attribute;
 typedef enum { CU_MEM_LOCATION_TYPE_DEVICE = 1 } CUmemLocationType;
 typedef enum { CU_MEMORYTYPE_HOST = 1, CU_MEMORYTYPE_DEVICE = 2, CU_MEMORYTYPE_UNIFIED = 4 } CUmemorytype;
 typedef enum { CU_MEMCPY_OPERAND_TYPE_POINTER = 1 } CUmemcpy3DOperandType;
-typedef enum { CU_POINTER_ATTRIBUTE_MEMORY_TYPE = 2 } CUpointer_attribute;
+typedef enum { CU_POINTER_ATTRIBUTE_MEMORY_TYPE = 2, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL = 9 } CUpointer_attribute;
 
 typedef struct {
     char bytes[16];
@@ -181,21 +200,28 @@ typedef struct {
 CUresult cuCtxFromGreenCtx(CUcontext *, CUgreenCtx);
 CUresult cuCtxGetCurrent(CUcontext *);
 CUresult cuCtxGetDevice(CUdevice *);
+CUresult cuCtxGetLimit(size_t *, CUlimit);
 CUresult cuCtxPopCurrent_v2(CUcontext *);
 CUresult cuCtxPushCurrent_v2(CUcontext);
+CUresult cuDeviceGetAttribute(int *, CUdevice_attribute, CUdevice);
 CUresult cuDeviceGetGraphMemAttribute(CUdevice, CUgraphMem_attribute, void *);
 CUresult cuDeviceGetUuid(CUuuid *, CUdevice);
 CUresult cuDeviceGetUuid_v2(CUuuid *, CUdevice);
 CUresult cuDevicePrimaryCtxGetState(CUdevice, unsigned *, int *);
 CUresult cuEventCreate(CUevent *, unsigned);
+CUresult cuEventElapsedTime(float *, CUevent, CUevent);
 CUresult cuEventQuery(CUevent);
 CUresult cuEventRecord(CUevent, CUstream);
+CUresult cuFuncGetAttribute(int *, CUfunction_attribute, CUfunction);
 CUresult cuFuncGetName(const char **, CUfunction);
+CUresult cuGraphGetNodes(CUgraph, CUgraphNode *, size_t *);
+CUresult cuGraphNodeGetType(CUgraphNode, CUgraphNodeType *);
 CUresult cuKernelGetName(const char **, CUkernel);
 CUresult cuMemPoolGetAttribute(CUmemoryPool, CUmemPool_attribute, void *);
 CUresult cuPointerGetAttributes(unsigned, CUpointer_attribute *, void **, CUdeviceptr);
 CUresult cuStreamGetCtx(CUstream, CUcontext *);
 CUresult cuStreamIsCapturing(CUstream, CUstreamCaptureStatus *);
+CUresult cuStreamQuery(CUstream);
 CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode *);
 #endif
 

@@ -16,8 +16,6 @@
 /* Behind a closed gate, work that makes no progress for this long may be waiting for a peer. */
 #define STUCK_AFTER (1200 * US)
 
-static struct lights *row(struct slice *slice) { return &slice->node[slice->page->row % ROWS]; }
-
 static uint64_t busy_time(struct slice *slice, uint64_t now) {
     return slice->busy_before + (slice->state == BUSY ? less(now, slice->changed_at) : 0);
 }
@@ -47,7 +45,7 @@ static bool must_yield(struct slice *slice) {
  * spinning until our half of a collective arrives. One launch at a time goes through, and is owed. */
 static bool peer_is_stuck(struct gpu *gpu, struct slice *slice, uint64_t now) {
     uint64_t rows = min(slice->page->rescue_rows, ROWS);
-    for (uint64_t i = 0; i < rows && !gpu->lanes; i++) {
+    for (uint64_t i = 0; i < rows && !gpu->running; i++) {
         uint64_t at = slice->node[i].stuck_at;
         if (i != slice->page->row && at > gpu->progress_at + STUCK_AFTER && at + 2 * STUCK_AFTER > now) return true;
     }
@@ -70,12 +68,22 @@ struct slice *open_slice(struct gpu *gpu, uint64_t now) {
     return NULL;
 }
 
+/* How many other processes of this GPU show `bit` in their lights. */
+unsigned count_lights(struct gpu *gpu, uint8_t bit) {
+    struct lights *lights = row(gpu->charged);
+    unsigned count = 0;
+    for (unsigned i = 0; i < SEATS / 8; i++)
+        for (uint64_t word = lights->words[i] & bit * 0x0101010101010101ull; word; word &= word - 1) count++;
+    for (struct slice *slice = gpu->slices; slice; slice = slice->next) count -= count && *own_light(slice) & bit;
+    return count;
+}
+
 static void set_light(struct slice *slice, bool lit, uint64_t now) {
     struct lights *lights = row(slice);
     bool dimmed = slice->lit && !lit;
     if (dimmed) lights->dimmed_at = now;
     slice->lit = lit;
-    if (lights->seat[slice->page->seat % SEATS] != lit) lights->seat[slice->page->seat % SEATS] = lit;
+    if ((*own_light(slice) & HAS_WORK) != lit) *own_light(slice) ^= HAS_WORK;
     if (dimmed && atomic_fetch_add(&lights->dimmed, 2) & 1) {
         atomic_fetch_and(&lights->dimmed, ~1u);
         futex_wake(&lights->dimmed);
@@ -86,8 +94,10 @@ static void set_light(struct slice *slice, bool lit, uint64_t now) {
 void publish(struct gpu *gpu, uint64_t at) {
     for (struct slice *slice = gpu->slices; slice; slice = slice->next) {
         struct page *page = slice->page;
-        enum state state = gpu->lanes && slice == gpu->charged ? BUSY : gpu->waiters ? WAITING : IDLE;
-        set_light(slice, state == BUSY || (state == WAITING && has_time(slice, at)), at);
+        /* A launch that waits for room behind a copy could not use the GPU, and one that rests does not want to. */
+        bool eager = gpu->gate_waiters || (gpu->room_waiters && !gpu->held_up);
+        enum state state = gpu->running && slice == gpu->charged ? BUSY : eager || gpu->resting ? WAITING : IDLE;
+        set_light(slice, state == BUSY || (eager && has_time(slice, at)), at);
         if (state == slice->state) continue;
         slice->busy_before = busy_time(slice, at);
         slice->changed_at = max(at, slice->changed_at);
@@ -102,8 +112,12 @@ void publish(struct gpu *gpu, uint64_t at) {
 /* Without it the agent takes us for stopped, and lets our neighbours go on. */
 void heartbeat(struct gpu *gpu, uint64_t now) {
     for (struct slice *slice = gpu->slices; slice; slice = slice->next) slice->page->heartbeat = now;
+}
+
+void note_progress(struct gpu *gpu, uint64_t now) {
     struct slice *slice = gpu->charged;
-    if (gpu->lanes && now > max(slice->page->open_until, gpu->progress_at) + STUCK_AFTER) row(slice)->stuck_at = now;
+    heartbeat(gpu, now);
+    if (gpu->running && now > max(slice->page->open_until, gpu->progress_at) + STUCK_AFTER) row(slice)->stuck_at = now;
 }
 
 static void linger(struct gpu *gpu, struct lights *lights) {
@@ -113,19 +127,24 @@ static void linger(struct gpu *gpu, struct lights *lights) {
     pthread_mutex_lock(&gpu->flight_lock);
 }
 
-/* A collective that comes early spins, at a cost that would be paid after the barrier, with every peer waiting. */
-bool too_soon_to_meet(struct slice *slice, uint64_t now) {
-    if (now >= min(slice->page->meet_after, slice->page->lease_until)) return false;
-    for (uint64_t seat = 0; seat < SEATS; seat++)
-        if (row(slice)->seat[seat] && seat != slice->page->seat) return true;
-    return false;
+static uint64_t busy_since(struct page *page, uint64_t from, uint64_t until) {
+    uint64_t busy = 0, count = page->edge_count;
+    for (uint64_t back = 1; back <= min(count, EDGES) && until > from; back++) {
+        uint64_t edge = page->edges[(count - back) % EDGES];
+        if ((edge & 3) == BUSY) busy += less(until, max(edge, from));
+        until = edge;
+    }
+    return busy;
 }
 
-void wait_to_meet(struct gpu *gpu) {
-    uint64_t now = clock_now();
-    heartbeat(gpu, now);
-    publish(gpu, now);
-    sleep_unlocked(gpu, &gpu->room, gpu->room, MS);
+/* The agent's figure, brought up to date. A job with short steps makes many collectives between two of its figures. */
+uint64_t debt(struct slice *slice, uint64_t now) {
+    struct page *page = slice->page;
+    uint64_t rate = min(page->debt_rate, MILLION), at = page->debt_at;
+    if (!rate || now >= page->lease_until) return 0;
+    int64_t owed = (int64_t)page->debt + (int64_t)busy_since(page, at, now) -
+                   (int64_t)(min(less(now, at), SECOND) * rate / MILLION);
+    return owed > 0 ? owed : 0;
 }
 
 /* Sleeps until the gate may have opened. The caller looks again. */

@@ -45,6 +45,8 @@
     ONE(cuMemCreate, cuMemCreate, 10020,                                                                      \
         (CUmemGenericAllocationHandle *, size_t, const CUmemAllocationProp *, unsigned long long))            \
     ONE(cuMemRelease, cuMemRelease, 10020, (CUmemGenericAllocationHandle))                                    \
+    ONE(cuMemExportToShareableHandle, cuMemExportToShareableHandle, 10020,                                    \
+        (void *, CUmemGenericAllocationHandle, CUmemAllocationHandleType, unsigned long long))                \
     ONE(cuMemRetainAllocationHandle, cuMemRetainAllocationHandle, 11000,                                      \
         (CUmemGenericAllocationHandle *, void *))                                                             \
     ONE(cuMemMap, cuMemMap, 10020,                                                                            \
@@ -75,6 +77,29 @@
     TWO(cuGraphUpload, cuGraphUpload, 11010, _ptsz, 11010, (CUgraphExec, CUstream))                           \
     TWO(cuGraphLaunch, cuGraphLaunch, 10000, _ptsz, 10000, (CUgraphExec, CUstream))                           \
     ONE(cuDeviceGraphMemTrim, cuDeviceGraphMemTrim, 11040, (CUdevice))                                        \
+    ONE(cuGraphInstantiate, cuGraphInstantiate, 10000, (CUgraphExec *, CUgraph, CUgraphNode *, char *, size_t))\
+    ONE(cuGraphInstantiate_v2, cuGraphInstantiate, 11000,                                                     \
+        (CUgraphExec *, CUgraph, CUgraphNode *, char *, size_t))                                              \
+    ONE(cuGraphInstantiateWithFlags, cuGraphInstantiateWithFlags, 11040,                                      \
+        (CUgraphExec *, CUgraph, unsigned long long))                                                         \
+    TWO(cuGraphInstantiateWithParams, cuGraphInstantiateWithParams, 12000, _ptsz, 12000,                      \
+        (CUgraphExec *, CUgraph, CUDA_GRAPH_INSTANTIATE_PARAMS *))                                            \
+    ONE(cuGraphExecDestroy, cuGraphExecDestroy, 10000, (CUgraphExec))                                         \
+    /* modules.c */                                                                                           \
+    ONE(cuModuleLoad, cuModuleLoad, 2000, (CUmodule *, const char *))                                         \
+    ONE(cuModuleLoadData, cuModuleLoadData, 2000, (CUmodule *, const void *))                                 \
+    ONE(cuModuleLoadDataEx, cuModuleLoadDataEx, 2010, (CUmodule *, const void *, unsigned, CUjit_option *, void **))\
+    ONE(cuModuleLoadFatBinary, cuModuleLoadFatBinary, 2000, (CUmodule *, const void *))                       \
+    ONE(cuModuleUnload, cuModuleUnload, 2000, (CUmodule))                                                     \
+    ONE(cuModuleGetFunction, cuModuleGetFunction, 2000, (CUfunction *, CUmodule, const char *))               \
+    ONE(cuFuncLoad, cuFuncLoad, 12040, (CUfunction))                                                          \
+    ONE(cuLibraryLoadData, cuLibraryLoadData, 12000, (CUlibrary *, const void *, LIBRARY_OPTIONS))            \
+    ONE(cuLibraryLoadFromFile, cuLibraryLoadFromFile, 12000, (CUlibrary *, const char *, LIBRARY_OPTIONS))    \
+    ONE(cuLibraryUnload, cuLibraryUnload, 12000, (CUlibrary))                                                 \
+    ONE(cuLibraryGetModule, cuLibraryGetModule, 12000, (CUmodule *, CUlibrary))                               \
+    ONE(cuLibraryGetGlobal, cuLibraryGetGlobal, 12000, (CUdeviceptr *, size_t *, CUlibrary, const char *))    \
+    ONE(cuKernelGetFunction, cuKernelGetFunction, 12000, (CUfunction *, CUkernel))                            \
+    ONE(cuCtxSetLimit, cuCtxSetLimit, 3010, (CUlimit, size_t))                                                \
     /* report.c */                                                                                            \
     ONE(cuMemGetInfo, cuMemGetInfo, 2000, (unsigned *, unsigned *))                                           \
     ONE(cuMemGetInfo_v2, cuMemGetInfo, 3020, (size_t *, size_t *))                                            \
@@ -91,6 +116,24 @@
     ONE(cuLaunch, cuLaunch, 2000, (CUfunction))                                                               \
     ONE(cuLaunchGrid, cuLaunchGrid, 2000, (CUfunction, int, int))                                             \
     ONE(cuLaunchGridAsync, cuLaunchGridAsync, 2000, (CUfunction, int, int, CUstream))                         \
+    /* streams.c */                                                                                           \
+    TWO(cuStreamBeginCapture, cuStreamBeginCapture, 10000, _ptsz, 10000, (CUstream))                          \
+    TWO(cuStreamBeginCapture_v2, cuStreamBeginCapture, 10010, _ptsz, 10010, (CUstream, CUstreamCaptureMode))  \
+    TWO(cuStreamBeginCaptureToGraph, cuStreamBeginCaptureToGraph, 12030, _ptsz, 12030,                        \
+        (CUstream, CUgraph, const CUgraphNode *, const CUgraphEdgeData *, size_t, CUstreamCaptureMode))       \
+    TWO(cuStreamBeginRecaptureToGraph, cuStreamBeginRecaptureToGraph, 13030, _ptsz, 13030,                    \
+        (CUstream, CUstreamCaptureMode, CUgraph, CUgraphRecaptureCallback, void *))                           \
+    TWO(cuStreamEndCapture, cuStreamEndCapture, 10000, _ptsz, 10000, (CUstream, CUgraph *))                   \
+    ONE(cuStreamDestroy, cuStreamDestroy, 2000, (CUstream))                                                   \
+    ONE(cuStreamDestroy_v2, cuStreamDestroy, 4000, (CUstream))                                                \
+    VALUE_WAIT_HOOKS(TWO, , 8000, 9000)                                                                       \
+    VALUE_WAIT_HOOKS(TWO, _v2, 11070, 11070)                                                                  \
+    TWO(cuStreamWaitEvent, cuStreamWaitEvent, 3020, _ptsz, 7000, (CUstream, CUevent, unsigned))               \
+    TWO(cuStreamAddCallback, cuStreamAddCallback, 5000, _ptsz, 7000, (CUstream, CUstreamCallback, void *, unsigned))\
+    TWO(cuLaunchHostFunc, cuLaunchHostFunc, 10000, _ptsz, 10000, (CUstream, CUhostFn, void *))                \
+    TWO(cuLaunchHostFunc_v2, cuLaunchHostFunc, 13010, _ptsz, 13010, (CUstream, CUhostFn, void *, unsigned))   \
+    TWO(cuWaitExternalSemaphoresAsync, cuWaitExternalSemaphoresAsync, 10000, _ptsz, 10000,                    \
+        (const CUexternalSemaphore *, const CUDA_EXTERNAL_SEMAPHORE_WAIT_PARAMS *, unsigned, CUstream))       \
     ONE(cuCtxSynchronize, cuCtxSynchronize, 2000, (void))                                                     \
     ONE(cuCtxSynchronize_v2, cuCtxSynchronize, 13000, (CUcontext))                                            \
     TWO(cuStreamSynchronize, cuStreamSynchronize, 2000, _ptsz, 7000, (CUstream))                              \
@@ -122,6 +165,21 @@
     MEMSETS(TWO, 8, unsigned char)                                                                            \
     MEMSETS(TWO, 16, unsigned short)                                                                          \
     MEMSETS(TWO, 32, unsigned)                                                                                \
+    TWO(cuMemcpyPeer, cuMemcpyPeer, 4000, _ptds, 7000, (CUdeviceptr, CUcontext, CUdeviceptr, CUcontext, size_t))\
+    TWO(cuMemcpyPeerAsync, cuMemcpyPeerAsync, 4000, _ptsz, 7000,                                              \
+        (CUdeviceptr, CUcontext, CUdeviceptr, CUcontext, size_t, CUstream))                                   \
+    TWO(cuMemcpy3DPeer, cuMemcpy3DPeer, 4000, _ptds, 7000, (const CUDA_MEMCPY3D_PEER *))                      \
+    TWO(cuMemcpy3DPeerAsync, cuMemcpy3DPeerAsync, 4000, _ptsz, 7000, (const CUDA_MEMCPY3D_PEER *, CUstream))  \
+    TWO(cuMemPrefetchAsync, cuMemPrefetchAsync, 8000, _ptsz, 8000, (CUdeviceptr, size_t, CUdevice, CUstream)) \
+    TWO(cuMemPrefetchAsync_v2, cuMemPrefetchAsync, 12020, _ptsz, 12020,                                       \
+        (CUdeviceptr, size_t, CUmemLocation, unsigned, CUstream))                                             \
+    TWO(cuMemcpyHtoA_v2, cuMemcpyHtoA, 3020, _ptds, 7000, (CUarray, size_t, const void *, size_t))            \
+    TWO(cuMemcpyAtoH_v2, cuMemcpyAtoH, 3020, _ptds, 7000, (void *, CUarray, size_t, size_t))                  \
+    TWO(cuMemcpyHtoAAsync_v2, cuMemcpyHtoAAsync, 3020, _ptsz, 7000, (CUarray, size_t, const void *, size_t, CUstream))\
+    TWO(cuMemcpyAtoHAsync_v2, cuMemcpyAtoHAsync, 3020, _ptsz, 7000, (void *, CUarray, size_t, size_t, CUstream))\
+    TWO(cuMemcpyHtoDAsync_v2, cuMemcpyHtoDAsync, 3020, _ptsz, 7000, (CUdeviceptr, const void *, size_t, CUstream))\
+    TWO(cuMemcpyDtoHAsync_v2, cuMemcpyDtoHAsync, 3020, _ptsz, 7000, (void *, CUdeviceptr, size_t, CUstream))  \
+    TWO(cuMemcpyHtoD_v2, cuMemcpyHtoD, 3020, _ptds, 7000, (CUdeviceptr, const void *, size_t))                \
     TWO(cuMemcpyDtoH_v2, cuMemcpyDtoH, 3020, _ptds, 7000, (void *, CUdeviceptr, size_t))
 
 /* A launch's grid, its block and its shared memory. */
@@ -129,6 +187,17 @@
 
 /* A batch's destinations, sources, sizes and count; and its attributes, where each begins, and their count. */
 #define BATCH CUdeviceptr *, CUdeviceptr *, size_t *, size_t, CUmemcpyAttributes *, size_t *, size_t
+
+/* A library's options for the compiler, and those for the loader: for each, their names, values and count. */
+#define LIBRARY_OPTIONS CUjit_option *, void **, unsigned, CUlibraryOption *, void **, unsigned
+
+#define VALUE_WAIT_HOOKS(TWO, abi, version, wide_version)                                                     \
+    TWO(cuStreamWaitValue32##abi, cuStreamWaitValue32, version, _ptsz, version,                               \
+        (CUstream, CUdeviceptr, cuuint32_t, unsigned))                                                        \
+    TWO(cuStreamWaitValue64##abi, cuStreamWaitValue64, wide_version, _ptsz, wide_version,                     \
+        (CUstream, CUdeviceptr, cuuint64_t, unsigned))                                                        \
+    TWO(cuStreamBatchMemOp##abi, cuStreamBatchMemOp, version, _ptsz, version,                                 \
+        (CUstream, unsigned, CUstreamBatchMemOpParams *, unsigned))
 
 #define MEMSETS(TWO, bits, type)                                                                              \
     TWO(cuMemsetD##bits##_v2, cuMemsetD##bits, 3020, _ptds, 7000, (CUdeviceptr, type, size_t))                \

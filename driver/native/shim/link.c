@@ -12,6 +12,7 @@
 
 #define REPLY_PATIENCE (5 * SECOND)
 #define REJOIN_EVERY_MS 50
+#define TEND_EVERY_MS 1000
 
 static int connect_to(const char *directory) {
     /* The directory's path may be too long for a socket address. */
@@ -90,6 +91,7 @@ static bool take_seat(struct gpu *gpu, struct slice *slice, int files[2]) {
     /* A new page says that we are idle. */
     slice->state = IDLE;
     slice->lit = false;
+    page->managed = gpu->managed;
     if (gpu->joined) publish(gpu, clock_now());
     return true;
 }
@@ -121,7 +123,8 @@ void *keep_joined(void *argument) {
             *link++ = (struct pollfd){slice->socket, POLLRDHUP, 0};
             away |= slice->socket < 0;
         }
-        poll(links, count, away ? REJOIN_EVERY_MS : -1);
+        poll(links, count, away || gpu->overdraft ? REJOIN_EVERY_MS : TEND_EVERY_MS);
+        tend_unseen(gpu);
 
         LOCKED(&gpu->memory_lock);
         link = links;

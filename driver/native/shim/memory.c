@@ -3,6 +3,7 @@
 #include "shim.h"
 
 #define PITCH_UNIT 512
+#define LARGE (256 * MIB) /* Before so much is granted, we look for memory that no hook has seen. */
 
 /* The driver gives large allocations whole pages of 2 MiB, and packs small ones into shared pages. */
 static uint64_t footprint(uint64_t size) { return round_up(size, size > MIB ? 2 * MIB : 512); }
@@ -15,18 +16,21 @@ static uint64_t product(uint64_t a, uint64_t b) {
 static CUresult book(struct block *block, enum space space, uint64_t size) {
     struct context *context;
     TRY(context_of(NULL, &context));
-    *block = (struct block){.space = space, .gpu = context->gpu, .owner = context, .charge = footprint(size)};
+    *block = (struct block){
+        .space = space, .gpu = context->gpu, .owner = context->parent ?: context, .charge = footprint(size)};
+    if (block->gpu && size >= LARGE) catch_up(block->gpu, card_free(context));
     return reserve(block->gpu, block->charge);
 }
 
 #define ALLOCATE(space, size, allocate, made)                                                                 \
     struct block block;                                                                                       \
     TRY(book(&block, space, size));                                                                           \
-    CUresult result = allocate;                                                                               \
+    CUresult result = PATIENTLY(block.gpu, allocate);                                                         \
     if (result != CUDA_SUCCESS) {                                                                             \
         refund(block.gpu, block.charge);                                                                      \
     } else if (block.gpu) {                                                                                   \
         block.key = (uint64_t)(made);                                                                         \
+        if (block.managed) count_managed(block.gpu, block.charge);                                            \
         remember(block);                                                                                      \
     }                                                                                                         \
     return result
@@ -46,7 +50,7 @@ CUresult cuMemAlloc_v2(CUdeviceptr *made, size_t size) {
 
 /* Charged in full, since all of it may come to the device. */
 CUresult cuMemAllocManaged(CUdeviceptr *made, size_t size, unsigned flags) {
-    ALLOCATE(POINTER, size, DRIVER(cuMemAllocManaged, made, size, flags), *made);
+    ALLOCATE(POINTER, size, (block.managed = true, DRIVER(cuMemAllocManaged, made, size, flags)), *made);
 }
 
 /* The pitch is the driver's to choose. If it is wider than we guessed, the rest is booked afterwards. */
@@ -68,7 +72,8 @@ CUresult cuMemAllocPitch_v2(CUdeviceptr *made, size_t *pitch, size_t width, size
 
 CUresult cuMemFree_v2(CUdeviceptr pointer) {
     CUresult freed = FREE(POINTER, pointer, DRIVER(cuMemFree_v2, pointer));
-    recount_pools();
+    struct context *context;
+    if (gpus && context_of(NULL, &context) == CUDA_SUCCESS) recount_pools(context->gpu);
     return freed;
 }
 

@@ -15,12 +15,12 @@ struct pool {
     bool overdrawn; /* It holds memory that the slice refused, and is trimmed until that is gone. */
 };
 
-pthread_mutex_t pools_lock = PTHREAD_RECURSIVE_MUTEX_INITIALIZER_NP;
+/* Of the list alone. A pool's figures are under its GPU's pools_lock, as is its removal. */
+static pthread_mutex_t list_lock = PTHREAD_MUTEX_INITIALIZER;
 static struct pool *pools;
-static _Atomic bool pools_in_use;
 
 void pools_after_fork(void) {
-    pools_lock = (pthread_mutex_t)PTHREAD_RECURSIVE_MUTEX_INITIALIZER_NP;
+    list_lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
     pools = NULL;
 }
 
@@ -30,8 +30,13 @@ static struct pool *find(CUmemoryPool handle) {
     return pool;
 }
 
+static struct pool *known_pool(CUmemoryPool handle) {
+    LOCKED(&list_lock);
+    return find(handle);
+}
+
 static struct pool *find_or_add(CUmemoryPool handle, CUdevice device, struct gpu *gpu) {
-    LOCKED(&pools_lock);
+    LOCKED(&list_lock);
     struct pool *pool = find(handle);
     if (!pool && (pool = malloc(sizeof *pool))) {
         *pool = (struct pool){.next = pools, .handle = handle, .device = device, .gpu = gpu};
@@ -40,8 +45,24 @@ static struct pool *find_or_add(CUmemoryPool handle, CUdevice device, struct gpu
     return pool;
 }
 
+static void set_listed(struct pool *pool, bool listed) {
+    LOCKED(&list_lock);
+    struct pool **place = &pools;
+    while (!listed && *place != pool) place = &(*place)->next;
+    if (listed) pool->next = pools;
+    *place = listed ? pool : pool->next;
+}
+
+static struct pool *next_on(struct gpu *gpu, struct pool *after) {
+    LOCKED(&list_lock);
+    struct pool *pool = after ? after->next : pools;
+    while (pool && pool->gpu != gpu) pool = pool->next;
+    return pool;
+}
+
 static uint64_t attribute(struct pool *pool, CUmemPool_attribute which, uint64_t otherwise) {
     cuuint64_t value;
+    RELAXED;
     return DRIVER(cuMemPoolGetAttribute, pool->handle, which, &value) == CUDA_SUCCESS ? value : otherwise;
 }
 
@@ -49,6 +70,7 @@ static uint64_t reserved(struct pool *pool) { return attribute(pool, CU_MEMPOOL_
 
 static void recount(struct pool *pool, bool trim) {
     if (!pool->charge) return;
+    RELAXED;
     if (trim || pool->overdrawn) DRIVER(cuMemPoolTrimTo, pool->handle, 0);
     uint64_t released = less(pool->charge, reserved(pool));
     if (released) pool->overdrawn = false;
@@ -56,28 +78,26 @@ static void recount(struct pool *pool, bool trim) {
     refund(pool->gpu, released);
 }
 
-/* Pools shrink without a call of their own, whenever the program synchronises. */
-void recount_pools(void) {
-    if (!pools_in_use) return;
-    LOCKED(&pools_lock);
-    RELAXED;
-    for (struct pool *pool = pools; pool; pool = pool->next) recount(pool, false);
+/* Pools shrink without a call of their own, whenever the program synchronises. If another thread has the lock, it may
+ * be waiting for work that this one has yet to launch. The next count makes up for this one. */
+void recount_pools(struct gpu *gpu) {
+    if (!gpu || !gpu->has_pools || pthread_mutex_trylock(&gpu->pools_lock)) return;
+    for (struct pool *pool = NULL; (pool = next_on(gpu, pool));) recount(pool, false);
+    pthread_mutex_unlock(&gpu->pools_lock);
 }
 
 void trim_pools(struct gpu *gpu) {
-    LOCKED(&pools_lock);
-    for (struct pool *pool = pools; pool; pool = pool->next)
-        if (pool->gpu == gpu) recount(pool, true);
+    LOCKED(&gpu->pools_lock);
+    for (struct pool *pool = NULL; (pool = next_on(gpu, pool));) recount(pool, true);
 }
 
 /* As `charge`; but, like a full GPU, a full slice first takes back what pools and graphs keep unused. */
 CUresult reserve(struct gpu *gpu, uint64_t bytes) {
     if (!gpu || !bytes || charge(gpu, bytes)) return CUDA_SUCCESS;
-    LOCKED(&pools_lock);
-    RELAXED;
     uint64_t before = gpu->used;
     trim_pools(gpu);
     trim_graph_memory(gpu);
+    if (gpu->unseen) measure(gpu, false);
     return gpu->used < before && charge(gpu, bytes) ? CUDA_SUCCESS : CUDA_ERROR_OUT_OF_MEMORY;
 }
 
@@ -93,7 +113,7 @@ static CUresult before_allocating(struct pool *pool, uint64_t size) {
         TRY(reserve(pool->gpu, growth = growth_for(pool, size)));
     }
     pool->charge += growth;
-    pools_in_use = true;
+    pool->gpu->has_pools = true;
     return CUDA_SUCCESS;
 }
 
@@ -101,6 +121,7 @@ static CUresult before_allocating(struct pool *pool, uint64_t size) {
 static CUresult after_allocating(struct pool *pool, CUresult result, CUdeviceptr *made, uint64_t size, CUstream stream) {
     uint64_t more = less(reserved(pool), pool->charge);
     if (more && !charge(pool->gpu, more)) {
+        RELAXED;
         if (result == CUDA_SUCCESS) DRIVER(cuMemFreeAsync, *made, stream);
         overcharge(pool->gpu, more);
         pool->overdrawn = true;
@@ -123,6 +144,21 @@ static CUresult pool_for(CUmemoryPool handle, CUstream stream, struct pool **poo
     return (*pool = find_or_add(handle, context->device, context->gpu)) ? CUDA_SUCCESS : CUDA_ERROR_OUT_OF_MEMORY;
 }
 
+/* A full card would make the driver reuse blocks whose free is still queued, where a full slice lets the pool grow.
+ * So we wait for those frees, unless that would break a capture. True if there were any. */
+static bool await_frees(struct pool *pool) {
+    if (captures || reserved(pool) <= attribute(pool, CU_MEMPOOL_ATTR_USED_MEM_CURRENT, NEVER)) return false;
+    if (cuCtxSynchronize() != CUDA_SUCCESS) return false;
+    trim_pools(pool->gpu);
+    return true;
+}
+
+#define TRY_ALLOCATING(stream, allocate)                                                                      \
+    ({                                                                                                        \
+        LOCKED(&pool->gpu->pools_lock);                                                                       \
+        before_allocating(pool, size) ?: after_allocating(pool, PATIENTLY(pool->gpu, allocate), made, size, stream); \
+    })
+
 /* Under capture the call only adds a node, and the memory is the graph's. */
 #define ALLOCATE(handle, stream, allocate)                                                                    \
     struct pool *pool;                                                                                        \
@@ -132,9 +168,8 @@ static CUresult pool_for(CUmemoryPool handle, CUstream stream, struct pool **poo
         TRY(admit_graph_allocation(pool->gpu, pool->device, size));                                           \
         return allocate;                                                                                      \
     }                                                                                                         \
-    LOCKED(&pools_lock);                                                                                      \
-    TRY(before_allocating(pool, size));                                                                       \
-    return after_allocating(pool, allocate, made, size, stream)
+    CUresult result = TRY_ALLOCATING(stream, allocate);                                                       \
+    return result == CUDA_ERROR_OUT_OF_MEMORY && await_frees(pool) ? TRY_ALLOCATING(stream, allocate) : result
 
 CUresult cuMemAllocAsync(CUdeviceptr *made, size_t size, CUstream stream) {
     ALLOCATE(NULL, legacy(stream), DRIVER(cuMemAllocAsync, made, size, stream));
@@ -192,19 +227,28 @@ CUresult cuMemGetDefaultMemPool(CUmemoryPool *found, CUmemLocation *location, CU
 
 CUresult cuMemPoolTrimTo(CUmemoryPool handle, size_t keep) {
     TRY(DRIVER(cuMemPoolTrimTo, handle, keep));
-    recount_pools();
+    struct pool *pool = known_pool(handle);
+    if (pool) recount_pools(pool->gpu);
+    return CUDA_SUCCESS;
+}
+
+/* It leaves the list first, since the driver may at once give its handle to another thread's new pool. */
+static CUresult destroy(struct pool *pool) {
+    set_listed(pool, false);
+    CUresult result = DRIVER(cuMemPoolDestroy, pool->handle);
+    if (result != CUDA_SUCCESS) {
+        set_listed(pool, true);
+        return result;
+    }
+    refund(pool->gpu, less(pool->charge, orphan_blocks_of(pool)));
+    free(pool);
     return CUDA_SUCCESS;
 }
 
 CUresult cuMemPoolDestroy(CUmemoryPool handle) {
-    LOCKED(&pools_lock);
-    TRY(DRIVER(cuMemPoolDestroy, handle));
-    for (struct pool **place = &pools, *pool; (pool = *place); place = &pool->next) {
-        if (pool->handle != handle) continue;
-        refund(pool->gpu, less(pool->charge, orphan_blocks_of(pool)));
-        *place = pool->next;
-        free(pool);
-        break;
-    }
-    return CUDA_SUCCESS;
+    struct pool *pool = known_pool(handle);
+    if (!pool) return DRIVER(cuMemPoolDestroy, handle);
+    if (!pool->gpu) return destroy(pool);
+    LOCKED(&pool->gpu->pools_lock);
+    return destroy(pool);
 }

@@ -1,5 +1,6 @@
 /* What the shim and the agent share: messages on a slice's socket, and two kinds of shared memory.
- * agent/wire.py and agent/pages.py are the other side. A released version never changes.
+ * agent/wire.py and agent/pages.py are the other side. What a released version says never changes. An
+ * unused word may be given a meaning, if zero there means what the word's absence did.
  *
  * Containers outlive upgrades and rollbacks. So an agent serves every version up to its own, and hangs up on a
  * JOIN of a later one; a shim of a later one must then try the one before. */
@@ -16,7 +17,7 @@ enum kind {
     JOIN = 1, /* a: bytes held already. Answered with two descriptors: our page, and the lights. */
     ASK,      /* To hold between a and b bytes in all. Answered with a: bytes held, b: the slice's free bytes. */
     KEEP,     /* a: bytes held now. Not answered. */
-    MEASURE,  /* a: bytes held besides a new context. Answered with a: all that NVML says we hold, or 0. */
+    MEASURE,  /* a: 0 if we hold only a new context. Answered with a: all that NVML says we hold, or 0. */
     RING,     /* We have begun to wait. Not answered. */
     GRANTED = 64,
     REFUSED,
@@ -41,7 +42,7 @@ struct page {
     _Atomic uint64_t protocol, row, seat;
     _Atomic uint64_t lease_until; /* After this the agent is presumed gone, and we pace ourselves. */
     _Atomic uint64_t open_until;  /* No launch after this. */
-    _Atomic uint64_t depth;       /* How much GPU time may be queued on a stream. */
+    _Atomic uint64_t depth;       /* How much GPU time may be queued. From 2^62 on, there is no bound at all. */
     _Atomic uint64_t must_ring;   /* The policy wants a message when we begin to wait. */
     _Atomic uint64_t rescue_rows; /* In how many rows to look for a stuck peer while our gate is closed. */
     _Atomic uint64_t memory;      /* The slice's size. */
@@ -49,30 +50,49 @@ struct page {
     _Atomic uint64_t lone_memory; /* With the agent gone: the most we may hold, */
     _Atomic uint64_t lone_rate;   /* and our part of the limit, in millionths. */
     _Atomic uint64_t yield_words; /* How much of yield_to is in use. */
-    _Atomic uint64_t meet_after;  /* No collective before this, while another's light is on. */
-    _Atomic uint64_t unused[18];
+    _Atomic uint64_t meet_after;  /* Always 0. Shims of release 0.2.0 read it. */
+    _Atomic uint64_t debt;        /* Busy time had beyond its due, signed, */
+    _Atomic uint64_t debt_at;     /* at this moment, */
+    _Atomic uint64_t debt_rate;   /* and the millionths of time that are its due. 0 if it is to pay at no collective. */
+    _Atomic uint64_t measured;    /* What NVML said we held, at the last audit. */
+    _Atomic uint64_t unused[10];
+
+    /* Written by the shim. Each is a total so far. */
+    _Atomic uint64_t sparse_time; /* Busy time in which it launched short kernels, and they kept up; */
+    _Atomic uint64_t sparse_work; /* what those kernels took; */
+    _Atomic uint64_t sparse_gaps; /* and the gaps that it left between them. */
+    _Atomic uint64_t collectives; /* Launches that may wait for peers. */
+
+    /* Written by the agent. */
     _Atomic uint64_t yield_to[SEATS / 8]; /* A byte a seat: we launch only while those seats' lights are off. */
 
     /* Written by the shim. */
     _Atomic uint64_t heartbeat;
     _Atomic uint64_t edge_count;
     _Atomic uint64_t meeting_time; /* How much of its busy time has gone on collectives, so far. */
-    _Atomic uint64_t spare[5];
+    _Atomic uint64_t spin_from, spin_until; /* Its latest long wait for a peer, on the GPU. */
+    _Atomic uint64_t managed;      /* How much of what it holds is managed memory, which NVML does not count. */
+    _Atomic uint64_t spare[2];
     _Atomic uint64_t edges[EDGES]; /* A ring of changes: the time, with an `enum state` in its lowest two bits. */
 };
+
+/* The bits of a light. */
+#define HAS_WORK 1   /* Queued, or about to be. */
+#define MAY_EXCEED 2 /* The driver is loading something for it, or has, and its slice may not have the room. */
 
 /* One GPU's row of the lights, which every process on the node can write. They are hints, by which a gap in
  * one tenant's work is filled without waking the agent. The agent never believes them. */
 struct lights {
     union {
-        _Atomic uint8_t seat[SEATS]; /* On while the process has work, queued or about to be. */
+        _Atomic uint8_t seat[SEATS];
         _Atomic uint64_t words[SEATS / 8];
     };
     _Atomic uint32_t dimmed; /* Futex: a light went off, or the order changed. Odd while someone sleeps on it. */
     _Atomic uint32_t opened; /* Futex: the agent opened a gate. */
     _Atomic uint64_t dimmed_at;
     _Atomic uint64_t stuck_at; /* When work behind a closed gate was last seen making no progress. */
-    uint64_t unused[5];
+    _Atomic uint64_t refused_at; /* When the driver last refused a process memory that its slice had room for. */
+    uint64_t unused[4];
 };
 
 _Static_assert(sizeof(struct message) == 24 && sizeof(struct page) == 4672 && sizeof(struct lights) == 320, "");

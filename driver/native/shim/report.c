@@ -8,7 +8,8 @@ struct figures {
 /* The card's own figures, cut down to the slice's. */
 static struct figures within(struct gpu *gpu, uint64_t card_total, uint64_t card_free) {
     if (!gpu) return (struct figures){card_total, card_free};
-    recount_pools();
+    recount_pools(gpu);
+    if (gpu->used) catch_up(gpu, card_free);
     return (struct figures){min(card_total, slice_total(gpu)), min(card_free, slice_free(gpu))};
 }
 

@@ -1,6 +1,7 @@
 /* The shim's own state, and what its files offer each other.
  *
- * Locks are taken in this order: pools, contexts, blocks, a GPU's memory_lock, a GPU's flight_lock. */
+ * Locks are taken in this order: a GPU's primary_lock and its pools_lock; pools; contexts; blocks; a GPU's memory_lock
+ * and its flight_lock. Only the first two are held across a call to the driver, and only one about that GPU. */
 #pragma once
 #include <limits.h>
 #include <linux/futex.h>
@@ -42,36 +43,60 @@ struct gpu {
     _Atomic bool joined;
 
     pthread_mutex_t memory_lock; /* Also guards the slices' sockets. */
-    uint64_t used;
+    _Atomic uint64_t used;
+    _Atomic uint64_t unseen;    /* The part of it that no call named a size for: modules, stacks and graphs. */
+    _Atomic uint64_t overdraft; /* The part of that which the slice had no room for, */
+    uint64_t overdrawn_at;      /* and since when. */
+    _Atomic uint64_t managed;
+    uint64_t tended;              /* The audit's figure that we last acted on. */
+    _Atomic unsigned loads;       /* Calls under way in which the driver may take memory by itself. */
+    _Atomic uint64_t card_then;   /* The card's free memory plus our allocations, when we last measured. */
 
-    /* Under the pools' lock. */
+    pthread_mutex_t primary_lock;
+    pthread_mutex_t pools_lock;
     CUdevice device;
-    _Atomic bool has_graph_memory;
+    _Atomic bool has_pools, has_graph_memory;
     uint64_t graph_memory;
 
     pthread_mutex_t flight_lock;
-    struct lane *lanes;    /* Streams with work in flight. */
+    struct lane *lanes;
+    struct kernel *kernels;
+    struct sample *samples;
+    struct work *spare_work;
     struct slice *charged; /* The slice that let the last launch through. */
-    unsigned waiters;
+    _Atomic bool running;  /* Some lane has a kernel on the GPU. */
+    bool held_up;          /* None has, but work is queued behind a copy or a wait. */
+    unsigned gate_waiters, room_waiters, resting;
     uint64_t progress_at, deep_until, deep_for;
-    uint64_t launches;
+    uint64_t launches, chance;
     uint64_t worked_serial, worked_at; /* The latest launch to finish that was no collective. */
     uint64_t meeting_at;               /* When a collective was last seen to be all that ran, or 0 if it was not. */
-    bool watched, parked;
-    _Atomic uint32_t room, work; /* Futexes: a launch may be queued; the watcher has something to watch. */
+    uint64_t sparse_until;             /* Up to when gaps have been reported. */
+    uint64_t long_until;               /* When a long kernel last ended, */
+    struct lane *long_lane;            /* and where. */
+    bool watched, has_beat, parked;
+    _Atomic bool polling;
+    _Atomic uint32_t room, work, beating; /* Futexes: a launch may be queued; each of our threads has work. */
 };
 
 struct context {
     struct context *next;
     CUcontext handle;
     CUdevice device;
-    struct gpu *gpu; /* NULL where we have no slice, and stay out of the way. */
+    struct gpu *gpu;        /* NULL where we have no slice, and stay out of the way. */
+    struct context *parent; /* Of a green context: the primary one, which owns its memory. */
     bool primary;
     uint64_t cost;
     /* Under flight_lock. */
     bool closing;
-    struct marker *spare_markers;
+    unsigned callers;             /* Our calls to the driver about it that are under way. */
+    uint64_t waits, legacy_waits; /* Copies and waits queued so far: in any stream, and in the legacy one. */
+    CUevent *spare_events;
+    unsigned spare_count, spare_room;
 };
+
+static inline struct lights *row(struct slice *slice) { return &slice->node[slice->page->row % ROWS]; }
+static inline _Atomic uint8_t *own_light(struct slice *slice) { return &row(slice)->seat[slice->page->seat % SEATS]; }
 
 static inline uint64_t min(uint64_t a, uint64_t b) { return a < b ? a : b; }
 static inline uint64_t max(uint64_t a, uint64_t b) { return a > b ? a : b; }
@@ -131,16 +156,78 @@ void *keep_joined(void *gpu);
 bool charge(struct gpu *, uint64_t bytes);
 void overcharge(struct gpu *, uint64_t bytes);
 void refund(struct gpu *, uint64_t bytes);
+bool pay_overdraft(struct gpu *);
+void drop_unseen(struct gpu *, uint64_t bytes);
+void move_to_unseen(struct gpu *, uint64_t bytes);
+void count_managed(struct gpu *, int64_t change);
+bool measure(struct gpu *, bool for_a_load);
 uint64_t context_cost(struct gpu *, uint64_t booked, uint64_t guess);
 uint64_t slice_total(struct gpu *);
 uint64_t slice_free(struct gpu *);
 
+/* unseen.c */
+struct load {
+    struct context *context; /* NULL if it is none of our business. */
+    uint64_t card_free;
+};
+
+struct context *sliced_context(void);
+void catch_up(struct gpu *, uint64_t card_free);
+uint64_t card_free(struct context *);
+void show_loading(struct gpu *, int change);
+struct load before_load(struct context *);
+bool after_load(struct load);
+void finish_load(struct load, bool undone);
+void after_unload(struct load);
+void tend_unseen(struct gpu *);
+bool may_have_room_soon(struct gpu *, uint64_t *refused_at, uint64_t *blamed_at);
+
+/* A call for which the slice has room. If the card has none because a neighbour is beyond its slice, this waits. */
+#define PATIENTLY(gpu, call)                                                                                  \
+    ({                                                                                                        \
+        uint64_t refused_at = 0, blamed_at = 0;                                                               \
+        CUresult answer;                                                                                      \
+        while ((answer = call) == CUDA_ERROR_OUT_OF_MEMORY && may_have_room_soon(gpu, &refused_at, &blamed_at)) \
+            continue;                                                                                         \
+        answer;                                                                                               \
+    })
+
+/* A call in which the driver may take memory by itself. If the slice cannot hold that, `undo` gives back what it can. */
+#define LOAD_IN(where, call, undo)                                                                            \
+    ({                                                                                                        \
+        struct load load = before_load(where);                                                                \
+        CUresult loaded = PATIENTLY(load.context ? load.context->gpu : NULL, call);                           \
+        bool refused = !after_load(load) && loaded == CUDA_SUCCESS;                                           \
+        if (refused) undo;                                                                                    \
+        finish_load(load, refused);                                                                           \
+        refused ? CUDA_ERROR_OUT_OF_MEMORY : loaded;                                                          \
+    })
+#define LOAD(call, undo) LOAD_IN(sliced_context(), call, undo)
+
+#define UNLOAD(call)                                                                                          \
+    ({                                                                                                        \
+        struct context *where = sliced_context();                                                             \
+        struct load load = {where, where ? card_free(where) : 0};                                             \
+        CUresult unloaded = call;                                                                             \
+        after_unload(load);                                                                                   \
+        unloaded;                                                                                             \
+    })
+
+/* modules.c */
+extern _Atomic unsigned module_epoch;
+struct first_launch {
+    uint64_t card_free, stack;
+};
+CUresult load_kernel(struct context *, CUfunction, bool capturing, struct first_launch *);
+void after_first_launch(struct context *, struct first_launch);
+
 /* contexts.c. With no context current, the result is one with no GPU, and the driver does the complaining. */
 CUresult context_of(CUstream, struct context **);
+struct context *known_context(CUcontext);
 void contexts_after_fork(void);
 
 /* blocks.c */
-enum space { POINTER, ARRAY, PHYSICAL, MAPPING, ARRAY_MAPPING };
+enum space { POINTER, ARRAY, PHYSICAL, MAPPING, ARRAY_MAPPING, PLAIN_GRAPH };
 
 struct block {
     enum space space;
@@ -151,21 +238,23 @@ struct block {
     uint64_t size, charge; /* A pool's block has no charge of its own: the pool pays. */
     unsigned references;   /* Physical memory: its handles and its mappings. */
     struct block *backing; /* A mapping: its physical memory. */
+    bool managed, exported;
 };
 
 void remember(struct block);
 struct block *take(enum space, uint64_t key);
 void settle(struct block *, CUresult freed);
-void refer(CUmemGenericAllocationHandle, int change);
+bool is_remembered(enum space, uint64_t key);
+struct block *physical_memory(CUmemGenericAllocationHandle);
+void refer(struct block *physical, int change);
 void remember_mapping(struct block, CUmemGenericAllocationHandle);
 void forget_owned_by(const void *owner);
 uint64_t orphan_blocks_of(const void *pool);
 void blocks_after_fork(void);
 
 /* pools.c and graphs.c */
-extern pthread_mutex_t pools_lock;
 CUresult reserve(struct gpu *, uint64_t bytes);
-void recount_pools(void);
+void recount_pools(struct gpu *);
 void trim_pools(struct gpu *);
 void pools_after_fork(void);
 CUresult admit_graph_allocation(struct gpu *, CUdevice, uint64_t bytes);
@@ -174,49 +263,54 @@ void trim_graph_memory(struct gpu *);
 /* gate.c. The caller holds the GPU's flight_lock. */
 struct slice *open_slice(struct gpu *, uint64_t now);
 void wait_for_gate(struct gpu *);
-bool too_soon_to_meet(struct slice *, uint64_t now);
-void wait_to_meet(struct gpu *);
+uint64_t debt(struct slice *, uint64_t now);
 void publish(struct gpu *, uint64_t at);
+void note_progress(struct gpu *, uint64_t now);
+/* These need no lock. */
 void heartbeat(struct gpu *, uint64_t now);
+unsigned count_lights(struct gpu *, uint8_t bit);
+static inline unsigned busy_neighbours(struct gpu *gpu) { return count_lights(gpu, HAS_WORK); }
 
-/* flight.c */
+/* admission.c and lanes.c */
+struct job {
+    const void *handle; /* A kernel or a graph; NULL for a fill or a copy. */
+    uint64_t size;      /* Its blocks, or its bytes. */
+    bool is_kernel;
+};
+
 struct launch {
-    struct context *context; /* NULL if the launch is none of our business. */
-    CUstream stream;
-    const void *kernel;
-    bool waited;
+    struct lane *lane; /* NULL if the launch is none of our business. */
+    struct kernel *kernel;
+    struct sample *sample;
+    uint64_t at;
+    struct gpu *loading;     /* Set for a kernel's first launch in its context, which may take memory. */
+    struct first_launch first;
 };
 
 bool is_capturing(CUstream);
-CUresult before_launch(struct launch *, CUstream, const void *kernel);
+CUresult before_launch(struct launch *, CUstream, struct job);
 CUresult after_launch(struct launch *, CUresult);
-void notice_finished_work(void);
 void set_closing(struct context *, bool);
 void abandon_work(struct context *);
 
-#define GATED(stream, kernel, call)                                                                           \
+#define GATED(stream, job, call)                                                                              \
     ({                                                                                                        \
         struct launch launch;                                                                                 \
-        CUresult admitted = before_launch(&launch, stream, kernel);                                           \
-        admitted == CUDA_SUCCESS ? after_launch(&launch, call) : admitted;                                    \
+        CUresult admitted = before_launch(&launch, stream, job);                                              \
+        admitted == CUDA_SUCCESS ? after_launch(&launch, PATIENTLY(launch.loading, call)) : admitted;         \
     })
 
-/* A key under which to learn how long work takes: one kernel may run a thousand times longer on a larger grid. */
-static inline const void *sized(const void *kernel, uint64_t size) {
-    return (const void *)((uintptr_t)kernel ^ (uintptr_t)__builtin_clzll(size | 1) << 56);
-}
+/* streams.c */
+extern _Atomic int captures; /* Under way, in any stream. */
+void before_wait(CUstream);
+void before_host_copy(CUstream);
 
-/* collectives.c. The mark is a bit of a key that no address has. */
-#define COLLECTIVE (1ull << 63)
-const void *marked(const void *key, CUfunction);
+#define WAIT(stream, call) (before_wait(stream), call)
 
-/* Defines a hook and its per-thread twin. */
+/* Defines a hook and its per-thread twin. `AROUND` is given the stream and the driver's call. */
 #define ARGUMENTS(...) __VA_ARGS__
-#define TWINS(symbol, suffix, stream, kernel, parameters, arguments)                                          \
-    CUresult symbol parameters { return GATED(legacy(stream), kernel, DRIVER(symbol, ARGUMENTS arguments)); } \
+#define TWINS(AROUND, symbol, suffix, stream, parameters, arguments)                                          \
+    CUresult symbol parameters { return AROUND(legacy(stream), DRIVER(symbol, ARGUMENTS arguments)); }        \
     CUresult symbol##suffix parameters {                                                                      \
-        return GATED(per_thread(stream), kernel, DRIVER(symbol##suffix, ARGUMENTS arguments));                \
+        return AROUND(per_thread(stream), DRIVER(symbol##suffix, ARGUMENTS arguments));                       \
     }
-
-/* launch.c. Passes on the result of a call that waited for the GPU. */
-CUresult waited(CUresult);

@@ -60,6 +60,8 @@ static bool add_slice(const char *directory) {
     if (!gpu) {
         if (!(gpu = malloc(sizeof *gpu))) return false;
         *gpu = (struct gpu){.next = gpus, .uuid = uuid, .memory_lock = PTHREAD_MUTEX_INITIALIZER,
+                            .primary_lock = PTHREAD_MUTEX_INITIALIZER,
+                            .pools_lock = PTHREAD_RECURSIVE_MUTEX_INITIALIZER_NP,
                             .flight_lock = PTHREAD_MUTEX_INITIALIZER};
         gpus = gpu;
     }
@@ -82,6 +84,7 @@ static void after_fork(void) {
         for (struct slice *slice = gpu->slices; slice; slice = slice->next)
             if (slice->socket >= 0) close(slice->socket);
     gpus = NULL;
+    captures = 0;
     found = (pthread_once_t)PTHREAD_ONCE_INIT;
     contexts_after_fork();
     blocks_after_fork();

@@ -6,9 +6,8 @@ CUresult cuMemCreate(CUmemGenericAllocationHandle *made, size_t size, const CUme
                      unsigned long long flags) {
     struct gpu *gpu = NULL;
     if (properties) TRY(gpu_at(properties->location, &(CUdevice){0}, &gpu));
-    LOCKED(&pools_lock);
     TRY(reserve(gpu, size));
-    CUresult result = DRIVER(cuMemCreate, made, size, properties, flags);
+    CUresult result = PATIENTLY(gpu, DRIVER(cuMemCreate, made, size, properties, flags));
     if (result != CUDA_SUCCESS)
         refund(gpu, size);
     else if (gpu)
@@ -16,39 +15,47 @@ CUresult cuMemCreate(CUmemGenericAllocationHandle *made, size_t size, const CUme
     return result;
 }
 
-/* The lock keeps another thread's new memory, which may be given the same handle, from being taken for this. */
 CUresult cuMemRelease(CUmemGenericAllocationHandle handle) {
-    LOCKED(&pools_lock);
+    struct block *physical = physical_memory(handle);
     TRY(DRIVER(cuMemRelease, handle));
-    refer(handle, -1);
+    refer(physical, -1);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuMemExportToShareableHandle(void *shared, CUmemGenericAllocationHandle handle, CUmemAllocationHandleType type,
+                                      unsigned long long flags) {
+    TRY(DRIVER(cuMemExportToShareableHandle, shared, handle, type, flags));
+    struct block *physical = physical_memory(handle);
+    if (physical) physical->exported = true;
     return CUDA_SUCCESS;
 }
 
 CUresult cuMemRetainAllocationHandle(CUmemGenericAllocationHandle *handle, void *address) {
     TRY(DRIVER(cuMemRetainAllocationHandle, handle, address));
-    refer(*handle, +1);
+    refer(physical_memory(*handle), +1);
     return CUDA_SUCCESS;
 }
 
 CUresult cuMemMap(CUdeviceptr start, size_t size, size_t offset, CUmemGenericAllocationHandle handle,
                   unsigned long long flags) {
-    LOCKED(&pools_lock);
     TRY(DRIVER(cuMemMap, start, size, offset, handle, flags));
     remember_mapping((struct block){.space = MAPPING, .key = start, .size = size}, handle);
     return CUDA_SUCCESS;
 }
 
-/* One call may unmap several neighbouring mappings. */
+/* One call may unmap several neighbouring mappings. It may wait for the GPU, so no lock is held. */
 CUresult cuMemUnmap(CUdeviceptr start, size_t size) {
-    LOCKED(&pools_lock);
-    TRY(DRIVER(cuMemUnmap, start, size));
-    for (uint64_t at = start; at < start + size;) {
-        struct block *mapping = take(MAPPING, at);
-        if (!mapping) break;
-        at += mapping->size;
-        settle(mapping, CUDA_SUCCESS);
+    struct block *taken = NULL, *mapping;
+    for (uint64_t at = start; at < start + size && (mapping = take(MAPPING, at)); at += mapping->size) {
+        mapping->next = taken;
+        taken = mapping;
     }
-    return CUDA_SUCCESS;
+    CUresult result = DRIVER(cuMemUnmap, start, size);
+    while ((mapping = taken)) {
+        taken = mapping->next;
+        settle(mapping, result);
+    }
+    return result;
 }
 
 /* We do not follow an array's regions: memory that was mapped into one is charged until the array goes. */
