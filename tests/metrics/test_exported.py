@@ -139,6 +139,7 @@ def test_a_slice_shows_its_guarantee_and_its_limit_beside_its_use(node):
     assert of("compute_used_seconds_total") > 0.15
     assert GIB < of("memory_used_bytes") < of("memory_guaranteed_bytes") == 4 * GIB
     assert node.busy.value("gpuslice_slice_compute_used_seconds_total", claim=node.idle) == 0
+    assert of("compute_ungated_ratio") == of("video_used_ratio") == 0
     assert node.busy.value("gpuslice_slice_idle_seconds", claim=node.idle) > of("idle_seconds")
     assert node.busy.value("gpuslice_gpu_compute_guaranteed_ratio", gpu="gpu-0") == 1
 

@@ -89,6 +89,19 @@ def test_a_stranger_on_a_whole_gpu_is_told_from_its_holder(machine):
     assert machine.api.events(holder.metadata.name, "UnclaimedGpuUse") == []
 
 
+def test_graphics_beyond_a_slices_guarantee_are_reported_on_its_pod(machine):
+    claim = machine.claim(share("gpu-0", memory="2Gi", compute=10))
+    machine.prepare(claim)
+    pod = machine.pod(claim)
+    with machine.program(claim) as program:
+        put_in(machine, program.pid, pod)
+        program('do("gpusliceMockDraw", 60 * 10**9)')
+        (message,) = machine.wait_for(
+            lambda: machine.api.events(pod.metadata.name, "UngatedGpuUse"), "the event"
+        )
+    assert "guarantee of 10" in message and not is_evicted(machine, pod)
+
+
 @pytest.mark.parametrize("form", [CGROUPFS, SYSTEMD], ids=["cgroupfs", "systemd"])
 def test_without_opting_in_a_pod_gets_one_event_however_the_figures_move(machine, form):
     pod = machine.pod()

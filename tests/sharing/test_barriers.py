@@ -130,8 +130,8 @@ def test_after_one_delay_a_job_is_back_at_its_rate_within_twice_that_delay(share
     start, back = 8000, 8000 + 3 * delay + 250  # The delay begins when a step ends.
     gpus = pair(load, share, limited)
     ends = run(gpus, back + 2000, once(start, delay))
-    promised = 100 * (load + 1) / share  # A collective takes one tick.
-    assert max(pace(ends, start - 2000, start), pace(ends, back, back + 2000)) <= 1.1 * promised
+    promised = 100 * (load + 1) / share  # A collective takes one tick, and a rest is rounded up to one.
+    assert max(pace(ends, start - 2000, start), pace(ends, back, back + 2000)) <= 1.1 * promised + 0.5
 
 
 def test_a_neighbour_keeps_half_of_the_gpu_while_a_rank_spins():
@@ -184,3 +184,11 @@ def test_a_slice_that_launches_one_collective_and_no_more_is_held_to_its_limit()
     for now in range(3, 20_000):
         gpu.tick(now)
     assert gpu.share("rank") < 20.5
+
+
+@pytest.mark.slow
+def test_no_step_takes_much_longer_than_the_peer_was_late_however_often_that_is():
+    """Or a job with a long wait in each epoch would run into NCCL's timeout."""
+    steps = itertools.count()
+    ends = run(pair(10, 25, limited=True), 100_000, lambda now: 15_000 * (next(steps) % 5 == 4))
+    assert max(later - earlier for earlier, later in itertools.pairwise([*ends, 100_000])) < 16_000

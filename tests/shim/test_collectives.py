@@ -85,6 +85,21 @@ def test_a_rank_that_has_spun_for_a_late_peer_does_not_make_that_peer_spin_for_l
     assert machine.busy(late, gpu=1) < 1
 
 
+@pytest.mark.slow
+def test_a_rank_and_a_busy_process_in_one_limited_slice_both_go_on(machine):
+    """Were the other process to spend the rank's overdraft, each collective would wait for seconds."""
+    name = machine.add(limit=30)
+    rank, other = machine.puppet(name), machine.puppet(name)
+    other.send("busy(600)")
+    rank.send("""
+        meet, counter = kernel("ncclMeet"), ctypes.c_uint32()
+        for _ in range(40): launch(meet, 1, 0, ctypes.addressof(counter), 0), do("cuCtxSynchronize")
+        None
+    """)
+    rank.receive(seconds=40)
+    assert machine.busy(other) > 0.05
+
+
 def test_a_call_that_waits_on_one_gpu_keeps_no_thread_from_another(machine):
     """One thread holds the first GPU's context until the other has launched its half of the collective."""
     program = machine.puppet(machine.add(gpu=0), machine.add(gpu=1), started=False)

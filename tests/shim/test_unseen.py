@@ -136,6 +136,24 @@ def test_a_process_that_keeps_a_neighbours_memory_is_ended_only_when_that_is_nee
     assert "claim more memory" in capfd.readouterr().err
 
 
+@pytest.mark.slow
+def test_no_process_is_ended_for_memory_that_it_could_not_have_given_back(machine):
+    neighbour, slightly_over = fill_card(machine), started(machine, machine.add(2 * GIB))
+    with refused():
+        slightly_over(f"alloc(memory()[0])\nsize = 8 * MIB\n{LAZY['launch']}")
+    machine.puppet()("alloc(40 * GIB)")
+    with refused():
+        neighbour("alloc(60 * GIB)")
+    assert slightly_over.process.poll() is None
+
+
+def test_what_the_driver_loads_in_a_call_that_is_not_hooked_is_found_at_the_launch(machine):
+    program = started(machine, machine.add(2 * GIB))
+    program("spin = kernel()\nalloc_unseen(2 * GIB)")
+    with refused():
+        program("launch(spin, 1)")
+
+
 def test_a_card_that_is_full_for_another_reason_refuses_as_it_would_without_us(machine):
     program = started(machine, machine.add(2 * GIB))
     machine.puppet()("alloc(memory()[0])")

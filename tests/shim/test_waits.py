@@ -40,6 +40,16 @@ def test_the_kernels_on_either_side_of_a_wait_are_charged_and_the_wait_is_not(ma
     assert machine.use(name).busy_ns < 450e6  # With the wait it would be 750 ms.
 
 
+def test_a_kernel_behind_a_wait_is_charged_though_nobody_could_look_while_it_ran(machine):
+    name = machine.add()
+    program = machine.puppet(name)
+    program(VOCABULARY)
+    program(
+        'do("cuMemcpyHtoDAsync_v2", device, host, GIB, stream)\nlaunch(spin, 500, stream)\ndo("cuMemFree_v2", device)'
+    )
+    eventually(lambda: machine.use(name).busy_ns > 450e6, seconds=5)
+
+
 def test_a_synchronous_copy_is_not_charged_as_part_of_the_kernel_before_it(machine):
     name = machine.add()
     program = machine.puppet(name)

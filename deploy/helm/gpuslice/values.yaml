@@ -87,7 +87,7 @@ agent:
   minQuota: 20
   # By what fraction a slice's bursts must differ from its token, three times in a row, to change it.
   updateRate: 0.5
-  # The most debt that is remembered, in milliseconds: from 10 times maxQuota to 600000.
+  # The most that a slice can owe its neighbours, in milliseconds: from 10 times maxQuota to 600000.
   windowSize: 10000
   # Give it no CPU limit: while it is throttled, its clients wait.
   resources:

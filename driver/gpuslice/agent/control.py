@@ -67,6 +67,8 @@ class Breach(enum.StrEnum):
     BYPASSED = "bypassed"  # A process of a slice uses the GPU without the shim.
     EXCESS = "excess"  # A slice's processes hold more memory than the slice has.
     UNCLAIMED = "unclaimed"  # A process that belongs to no slice uses the GPU.
+    # More of its time than its guarantee meets no gate. The plugin tells this from `SliceUse.ungated`.
+    UNGATED = "ungated"
 
 
 class Finding(Struct, frozen=True, kw_only=True):

@@ -10,6 +10,7 @@ import fcntl
 import mmap
 import os
 import platform
+import time
 from collections.abc import Iterable
 
 from gpuslice.agent.wire import PROTOCOL
@@ -55,6 +56,7 @@ class Word(enum.IntEnum):
     SPIN_FROM = 67
     SPIN_UNTIL = 68
     MANAGED = 69
+    MISSED_TIME = 70
     EDGES = 72
 
 
@@ -71,8 +73,8 @@ _LEASE_UNTIL, _OPEN_UNTIL, _DEPTH, _RESCUE_ROWS, _HEARTBEAT, _EDGE_COUNT, _EDGES
         Word.EDGES,
     ),
 )
-_MEETING_TIME, _SPARSE_TIME, _COLLECTIVES, _SPIN_UNTIL = map(
-    int, (Word.MEETING_TIME, Word.SPARSE_TIME, Word.COLLECTIVES, Word.SPIN_UNTIL)
+_MEETING_TIME, _SPARSE_TIME, _COLLECTIVES, _SPIN_UNTIL, _MISSED_TIME = map(
+    int, (Word.MEETING_TIME, Word.SPARSE_TIME, Word.COLLECTIVES, Word.SPIN_UNTIL, Word.MISSED_TIME)
 )
 _FUTEX = 98 if platform.machine() == "aarch64" else 202
 _FUTEX_WAKE = 1
@@ -100,7 +102,8 @@ class Page:
         self.state = IDLE  # As the meter has been told.
         self._edges_read = 0
         self._meeting_time = self._collectives = self._spin_until = self._sparse_time = 0
-        self._sparse_work = self._sparse_gaps = 0
+        self._sparse_work = self._sparse_gaps = self._missed_time = 0
+        self._made_at = time.monotonic_ns()
         self._has_debt = False
 
     def close(self) -> None:
@@ -164,6 +167,17 @@ class Page:
             until = min(self._spin_until, now)
             use.spin = min(words[Word.SPIN_FROM], until), until
 
+    @property
+    def has_collectives(self) -> bool:
+        return self._collectives > 0
+
+    def read_missed(self, now: int) -> int:
+        """Busy time that it has learned of since the last call, too late for an edge."""
+        if self.words[_MISSED_TIME] <= self._missed_time:
+            return 0
+        before, self._missed_time = self._missed_time, min(self.words[_MISSED_TIME], now - self._made_at)
+        return self._missed_time - before
+
     def read_sparse(self) -> tuple[int, int, int] | None:
         """Its time among short kernels since the last call, what they took and their gaps; None if none."""
         words = self.words
@@ -172,8 +186,8 @@ class Page:
         before = self._sparse_time, self._sparse_work, self._sparse_gaps
         after = words[_SPARSE_TIME], words[Word.SPARSE_WORK], words[Word.SPARSE_GAPS]
         self._sparse_time, self._sparse_work, self._sparse_gaps = after
-        time, work, gaps = (max(new - old, 0) for new, old in zip(after, before, strict=True))
-        return time, work, gaps
+        span, work, gaps = (max(new - old, 0) for new, old in zip(after, before, strict=True))
+        return span, work, gaps
 
 
 def seat_mask(seats: Iterable[int]) -> list[int]:

@@ -3,6 +3,8 @@
 import time
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from gpuslice.agent.pages import SEATS, Lights, Page, Word, seat_mask
 from gpuslice.sharing import sparse
 from gpuslice.sharing.load import Load
@@ -18,6 +20,7 @@ _STOPPED = 200 * MS
 _STANDING = SEATS - 1
 # Kept for slices' first processes, so that no slice can take all the seats.
 _RESERVED_SEATS = 100
+_UNGATED_FOR = 5000 * MS  # Then the audit's figure is too old to charge by.
 _IGNORED = 1 << 30  # As a rank.
 
 
@@ -40,7 +43,7 @@ class Timekeeper:
         self._departures: list[Edge] = []
         self._order: list[tuple[int, int]] = []
         self._sparse: dict[str, sparse.Sparse] = {}
-        self._ungated: dict[str, int] = {}
+        self._ungated: dict[str, tuple[int, int]] = {}  # A percent, and until when.
 
     def set_share(self, name: str, compute: int, limit: int) -> None:
         self._meter.add(name)
@@ -56,9 +59,9 @@ class Timekeeper:
         self._ungated.pop(name, None)
 
     def set_ungated(self, name: str, percent: int) -> None:
-        """Charges the slice for so much of the GPU's time from now on, besides what its shims report."""
+        """Charges the slice for so much of the GPU's time for a while, besides what its shims report."""
         if percent:
-            self._ungated[name] = percent
+            self._ungated[name] = percent, time.monotonic_ns() + _UNGATED_FOR
         else:
             self._ungated.pop(name, None)
 
@@ -88,27 +91,16 @@ class Timekeeper:
         edges, self._departures = self._departures, []
         silences = [page.read(name, since, now, _STOPPED, edges) for page, name, _ in self.seated]
         self._meter.read(now, edges)
-        uses = self._meter.uses
-        for (page, name, _), silence in zip(self.seated, silences, strict=True):
-            page.read_collectives(uses[name], self.loads[name], now)
-            if report := page.read_sparse():
-                self._sparse.setdefault(name, sparse.Sparse()).add(*report)
-            if silence >= _UNRESPONSIVE:
-                uses[name].silent_now += 1
-        if self._sparse:
-            sparse.correct(uses, self._sparse)
-        for name, percent in self._ungated.items():
-            uses[name].ungated = min(now - since, _LEASE) * percent // 100
-            uses[name].charge += uses[name].ungated
-        for name, use in uses.items():
-            if use.busy or use.charge:
-                self.loads[name].add(use)
-        gates = self.policy.step(now, uses)
+        resting = self._add_reports(silences, now - since, now)
+        gates = self.policy.step(now, self._meter.uses)
 
         order = []
         opened = False
         for (page, name, seat), silence in zip(self.seated, silences, strict=True):
             gate = gates[name]
+            if name in resting and gate.debt and gate.debt[0] > 0 and not page.has_collectives:
+                # A rank's rest pays nothing unless the slice's other processes rest too.
+                gate = replace(gate, open_until=0)
             page.set_gate(now, now + _LEASE, gate, self.rescue_rows)
             opened |= gate.open_until > now and page.state != IDLE
             heeded = gate.heeded and silence < _UNRESPONSIVE and seat != _STANDING
@@ -119,6 +111,32 @@ class Timekeeper:
             self._reorder(order)
         if opened:
             self.lights.wake(self._row, Lights.OPENED)
+
+    def _add_reports(self, silences: list[int], elapsed: int, now: int) -> set[str]:
+        """Adds to the meter's reading what edges cannot say. Returns the slices in which a rank is waiting."""
+        uses, resting, missed = self._meter.uses, set(), []
+        for (page, name, _), silence in zip(self.seated, silences, strict=True):
+            page.read_collectives(uses[name], self.loads[name], now)
+            if report := page.read_sparse():
+                self._sparse.setdefault(name, sparse.Sparse()).add(*report)
+            if late := page.read_missed(now):
+                missed.append((name, late))
+            if silence >= _UNRESPONSIVE:
+                uses[name].silent_now += 1
+            elif page.state == WAITING and page.has_collectives:
+                resting.add(name)
+        if self._sparse:
+            sparse.correct(uses, self._sparse)
+        for name, late in missed:
+            uses[name].charge += late
+            self.loads[name].busy += late
+        for name, (percent, until) in self._ungated.items():
+            uses[name].ungated = min(elapsed, _LEASE) * percent // 100 if now < until else 0
+            uses[name].charge += uses[name].ungated
+        for name, use in uses.items():
+            if use.busy or use.charge:
+                self.loads[name].add(use)
+        return resting
 
     def _reorder(self, order: list[tuple[int, int]]) -> None:
         """`order` has, for each process, its own rank, and the rank that others see in it."""

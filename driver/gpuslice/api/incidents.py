@@ -20,6 +20,7 @@ class Incident(StrEnum):
     RESIZE_REFUSED = "ResizeRefused"
     SHIM_BYPASSED = "ShimBypassed"
     SLICE_EXCEEDED = "SliceExceeded"
+    UNGATED_USE = "UngatedGpuUse"
     UNCLAIMED_USE = "UnclaimedGpuUse"
     EVICTION_BLOCKED = "EvictionBlocked"
     EVICTED = "Evicted"

@@ -15,7 +15,7 @@ UpdateRate = Annotated[
     typer.Option(metavar="FRACTION", help="How far use must differ from a token's length to change it."),
 ]
 WindowSize = Annotated[
-    float, typer.Option(metavar="MS", help="How far back use is remembered: the most debt a slice can have.")
+    float, typer.Option(metavar="MS", help="How far back use is remembered: the most a slice can owe others.")
 ]
 # For benchmarks, and no part of the public interface.
 Changes = Annotated[str, typer.Option(hidden=True)]

@@ -62,7 +62,7 @@ class UtilisationReader:
         for sample in samples:
             compute[sample.pid] += min(sample.smUtil, 100)
             video[sample.pid] += min(max(sample.encUtil, sample.decUtil), 100)
-        periods = max(elapsed / self._period, len({stamp for _, stamp in stamps}), 1)
+        periods = max(elapsed / self._period, *Counter(pid for pid, _ in stamps).values(), 1)
         # Processes take turns, so together they cannot have had more than all of the time.
         whole = max(periods, compute.total() / 100)
         return Utilisation(

@@ -29,6 +29,7 @@ log = logging.getLogger(__name__)
 _REASONS = {
     Breach.BYPASSED: Incident.SHIM_BYPASSED,
     Breach.EXCESS: Incident.SLICE_EXCEEDED,
+    Breach.UNGATED: Incident.UNGATED_USE,
     Breach.UNCLAIMED: Incident.UNCLAIMED_USE,
 }
 # The cgroupfs driver writes a pod's UID with dashes, and the systemd driver with underscores.
@@ -69,7 +70,7 @@ class Reporter:
                 # Until we know what is booked and what is withheld, a rightful user may look like a stranger.
                 if self._store.complete and self._node.judged and self._node.gpus:
                     status = await control.status(agent)
-                    for finding in (*status.findings, *self._strangers(status)):
+                    for finding in (*status.findings, *self._strangers(status), *_ungated(status)):
                         if await self.report(finding):
                             standing[_REASONS[finding.breach], finding.gpu] += 1
             self.standing = standing
@@ -170,6 +171,22 @@ class Reporter:
             log.warning("evicted pod %s: %s", pod.key, finding.message)
             self._node.events.warn(
                 PODS, pod, Incident.EVICTED, f"evicted by gpuslice for {reason} on {finding.gpu}"
+            )
+
+
+def _ungated(status: control.Status) -> Iterator[Finding]:
+    """Within its guarantee such use takes nothing from anyone, and is only charged."""
+    for use in status.slices:
+        if use.ungated > use.slice.compute:
+            yield Finding(
+                breach=Breach.UNGATED,
+                gpu=use.slice.gpu,
+                slice_id=use.slice.id,
+                pids=use.pids,
+                memory=use.memory,
+                message=f"slice {use.slice.id} uses {use.ungated}% of {use.slice.gpu} through something other "
+                f"than CUDA, such as graphics, which cannot be held to its guarantee of {use.slice.compute}: "
+                "claim more compute, or a whole GPU",
             )
 
 

@@ -111,16 +111,28 @@ class NodeMetrics:
         yield from _guaranteed_and_used("gpu", rows)
 
     def _of_slices(self) -> Iterator[Metric]:
-        users, rows, limits = self._users(), [], []
+        users, rows, limits, reported = self._users(), [], [], []
         for claim, held in self._readings.held():
             pods = users.get(claim.key, [])
             labels = {"gpu": held.device, "slice": held.id, "kind": held.kind, "namespace": claim.namespace}
             labels |= {"claim": claim.name, "pod": pods[0] if len(pods) == 1 else ""}
             rows.append(_Row(labels, held.memory, held.compute, self._readings.slices.get(held.id)))
             limits.append((labels, (held.limit or ALL_COMPUTE) / ALL_COMPUTE))
+            if use := self._readings.reported.get(held.id):
+                reported.append((labels, use))
         yield from _guaranteed_and_used("slice", rows)
         yield gauge(
             "gpuslice_slice_compute_limit_ratio", "The most of its GPU's time that it may use.", limits
+        )
+        yield gauge(
+            "gpuslice_slice_compute_ungated_ratio",
+            "The part of its GPU's time that it uses through something other than CUDA.",
+            ((labels, use.ungated / ALL_COMPUTE) for labels, use in reported),
+        )
+        yield gauge(
+            "gpuslice_slice_video_used_ratio",
+            "Its part of the video encoders' or decoders' time, whichever is more.",
+            ((labels, use.video / ALL_COMPUTE) for labels, use in reported),
         )
 
     def _users(self) -> dict[str, list[str]]:

@@ -25,6 +25,8 @@ class Readings:
         """By the holding's id."""
         self.gpus: dict[str, Trail] = {}
         """By the device's UUID."""
+        self.reported: dict[str, control.SliceUse] = {}
+        """The agent's last word on each slice that has the shim."""
         self._node = node
         self._store = store
         self._agent = agent
@@ -63,8 +65,9 @@ class Readings:
             except (control.AgentUnavailable, control.AgentRefused):  # Upkeep logs these.
                 status, self.agent_answers = control.Status(), False
             self._keep_up(now := time.monotonic())
-            for use in status.slices:
-                if use.slice.shim and (trail := self.slices.get(use.slice.id)):
+            self.reported = {use.slice.id: use for use in status.slices if use.slice.shim}
+            for use in self.reported.values():
+                if trail := self.slices.get(use.slice.id):
                     spent = use.busy_ns if use.charged_ns is None else use.charged_ns
                     trail.read_total(now, use.memory, spent / 1e9)
             await asyncio.sleep(interval)

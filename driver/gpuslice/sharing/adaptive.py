@@ -123,7 +123,8 @@ class Adaptive:
         account.active = use.wanting_now > 0 or use.ungated > 0 or now - use.idle_since < settings.max_quota
         account.service += charge * 100 // account.compute
         if use.collectives or use.spin:
-            account.collectives_until = now + settings.window
+            # Its rest before the next one may be as long as its debt.
+            account.collectives_until = now + settings.window + 2 * max(-account.allowance, 0)
         if use.busy:
             account.launch_bound = 4 * use.gaps > use.busy
         if charge or use.bursts:

@@ -19,11 +19,12 @@ _WAITS_DEFERRED = 2
 class Debts:
     """Of one rank against one allowance: its limit, or its part of a contended GPU. Times are GPU time."""
 
-    __slots__ = ("_carried", "_moved", "_spin_from", "deferred")
+    __slots__ = ("_carried", "_longest", "_moved", "_spin_from", "deferred")
 
     def __init__(self) -> None:
         self.deferred = 0
         self._carried = 0  # What it owed at its last collective.
+        self._longest = 0  # Of its waits since it last owed nothing.
         self._spin_from = 0
         self._moved = 0  # How much was deferred for the wait that began then.
 
@@ -35,6 +36,7 @@ class Debts:
         if began != self._spin_from:
             self._spin_from, self._moved = began, 0
         length = until - began
+        self._longest = max(self._longest, length)
         amount = max(min(debt, length - self._moved, _WAITS_DEFERRED * length - self.deferred), 0)
         self._moved += amount
         self.deferred += amount
@@ -47,7 +49,14 @@ class Debts:
         return amount
 
     def carried(self, debt: int, use: Use, most: int) -> int:
-        """The part of `debt` that dates from before its last collective, which the gate is not to collect."""
-        at_collective = use.collectives or use.spin
-        self._carried = max(min(debt, most if at_collective else self._carried), 0)
+        """The part of `debt` that dates from before its last collective, which the gate is not to collect.
+
+        That is `most` at most, or as much as a wait has left. A rest is no longer than that wait was, where
+        the gate would stop the rank for several times as long, and its peers would time out.
+        """
+        if use.collectives or use.spin:
+            self._carried = max(most, _WAITS_DEFERRED * self._longest)
+        self._carried = max(min(debt, self._carried), 0)
+        if not self._carried and not use.spin:
+            self._longest = 0
         return self._carried

@@ -17,10 +17,12 @@
 #define QUICK (1 * MS)
 #define LONGEST_SPIN (300 * US) /* For room that is about to come. */
 
-/* Short launches get an event after this much GPU time, this much of the program's time, or this many. */
-#define MARK_AFTER_WORK (300 * US)
+/* An event goes before the next launch once so much GPU time has none; among short kernels, also after so much of the
+ * program's time, or so many launches. None ends a burst, where it would delay the program's own wait. */
+#define MARK_AFTER_WORK (2 * MS)
 #define MARK_AFTER_TIME (500 * US)
 #define MARK_AFTER_COUNT 32
+#define TIMED_ALONE 4 /* A kernel has an event on either side until it has been timed this often. */
 #define SLOW_CALL (30 * US) /* The driver may have waited for the kernel. */
 
 /* A queue that does not move may be waiting for something that this thread has yet to launch, on another
@@ -38,11 +40,11 @@ static uint64_t remaining(struct lane *lane, uint64_t now) {
     return lane->weight - (is_running(lane) ? min(lane->first->cost, less(now, lane->since)) : 0);
 }
 
-/* Of the whole GPU. A stream that is held up, or waits for peers, delays only its own launches. */
+/* Of the whole GPU. A stream that is held up, or runs a collective, delays only its own launches. */
 static uint64_t queued(struct lane *lane, uint64_t now) {
     uint64_t total = remaining(lane, now);
     for (struct lane *other = lane->context->gpu->lanes; other; other = other->next)
-        if (other != lane && other->first && is_running(other) && !may_wait_for_peers(other->first->kernel))
+        if (other != lane && other->first && is_running(other) && !other->first->kernel->collective)
             total += remaining(other, now);
     return total;
 }
@@ -69,13 +71,21 @@ bool has_room(struct lane *lane, const struct kernel *next, uint64_t now) {
     return queued(lane, now) < depth(gpu, now) || may_follow_first(lane, next);
 }
 
-/* A collective of a process with one GPU waits for other processes, which a deeper queue would not hurry. */
+static bool launches_on_other_gpus(struct gpu *gpu) {
+    for (struct gpu *other = gpus; other; other = other->next)
+        if (other != gpu && other->watched) return true;
+    return false;
+}
+
+/* If a process with one GPU is in a collective, its streams wait for other processes, which a deeper queue would not
+ * hurry. */
 static void deepen(struct lane *lane, uint64_t now) {
     struct gpu *gpu = lane->context->gpu;
     struct kernel *kernel = lane->first ? lane->first->kernel : NULL;
-    if (may_wait_for_peers(kernel) && !gpus->next) return;
     /* It may just be long. Then more of the same must not be taken for short. */
-    if (kernel && !may_wait_for_peers(kernel)) kernel->cost = max(kernel->cost, less(now, lane->since));
+    if (kernel && !kernel->collective) kernel->cost = max(kernel->cost, less(now, lane->since));
+    for (struct lane *any = gpu->lanes; any && !launches_on_other_gpus(gpu); any = any->next)
+        if (any->first && may_wait_for_peers(any->first->kernel)) return;
     bool recurs = now < gpu->deep_until + DEEP_AT_FIRST;
     gpu->deep_for = min(max(recurs ? 2 * gpu->deep_for : 0, DEEP_AT_FIRST), DEEP_AT_MOST);
     gpu->deep_until = now + gpu->deep_for;
@@ -112,7 +122,7 @@ static bool rest(struct lane *lane, struct slice *slice, uint64_t began, uint64_
     uint64_t owed = debt(slice, now), give_up = now < gpu->deep_until ? began : began + STALL;
     if (!owed) return false;
     bool draining = gpu->running && now < give_up;
-    if (gpu->running && !draining && gpus->next && now >= gpu->deep_until) deepen(lane, now);
+    if (gpu->running && !draining && launches_on_other_gpus(gpu) && now >= gpu->deep_until) deepen(lane, now);
     uint64_t until = draining ? give_up : (gpu->running ? began : gpu->progress_at) + owed;
     if (now >= until) return false;
     gpu->resting++;
@@ -126,10 +136,15 @@ static bool rest(struct lane *lane, struct slice *slice, uint64_t began, uint64_
 static void await_admission(struct lane *lane, struct kernel *kernel, uint64_t *now) {
     struct gpu *gpu = lane->context->gpu;
     bool stalled = false, rested = !may_wait_for_peers(kernel);
-    for (uint64_t began = *now;; *now = clock_now()) {
-        bool room = stalled || exiting || has_room(lane, kernel, *now);
-        if (room && !rested && !exiting && rest(lane, gpu->charged, began, *now)) continue;
+    for (uint64_t began = *now; !exiting; *now = clock_now()) {
+        bool room = stalled || has_room(lane, kernel, *now);
+        if (room && !rested && rest(lane, gpu->charged, began, *now)) continue;
         rested |= room;
+        if (gpu->resting && !may_wait_for_peers(kernel)) {
+            /* Another thread's rest pays nothing unless this one rests too. */
+            sleep_unlocked(gpu, &gpu->room, gpu->room, MS);
+            continue;
+        }
         struct slice *slice = room ? open_slice(gpu, *now) : NULL;
         if (slice) {
             gpu->charged = slice;
@@ -150,23 +165,31 @@ static bool launches_block(void) {
     return value && atoi(value);
 }
 
-/* What is launched behind a copy or a wait is not running until that has ended, so an event goes between. */
-static void step_over_waits(struct lane *lane) {
+static CUresult synchronise(CUstream stream) {
+    RELAXED;
+    return DRIVER(cuStreamSynchronize, stream);
+}
+
+/* What is launched behind a copy or a wait is not running until that has ended, so an event goes between. True if the
+ * driver was called. */
+static bool step_over_waits(struct lane *lane) {
     struct context *context = lane->context;
     uint64_t waits = lane->stream == CU_STREAM_LEGACY ? context->waits : context->legacy_waits;
-    if (!lane->held && lane->waits_seen == waits) return;
+    if (!lane->held && lane->waits_seen == waits) return false;
     lane->held = false;
     lane->waits_seen = waits;
-    if (!lane->first && is_drained(lane)) return;
+    if (!lane->first && is_drained(lane)) return true;
     if (launches_block()) {
         /* The launch would wait anyway, and nobody could poll the event meanwhile. */
-        UNLOCKED(context, DRIVER(cuStreamSynchronize, lane->stream));
-        return;
+        UNLOCKED(context, synchronise(lane->stream));
+        return true;
     }
-    if (!append(lane, (struct work){.launched_at = clock_now()})) return;
     mark(lane);
+    uint64_t now = clock_now();
+    if (append(lane, (struct work){.launched_at = now, .accepted_at = now, .is_short = true})) mark(lane);
     announce(context->gpu, clock_now());
     if (context->gpu->parked) wake_watcher(context->gpu);
+    return true;
 }
 
 /* An error counts too: it means the legacy stream while another captures, and the driver will refuse the call. */
@@ -190,6 +213,17 @@ static CUresult prepare(struct launch *launch, struct context *context, struct j
     return CUDA_SUCCESS;
 }
 
+static bool stands_alone(const struct kernel *kernel) {
+    return may_wait_for_peers(kernel) || (!is_short(kernel) && kernel->count < TIMED_ALONE);
+}
+
+static bool needs_event_before(struct lane *lane, const struct kernel *next, uint64_t now) {
+    if (!lane->unmarked) return false;
+    if (stands_alone(next) || lane->unmarked_cost >= min(depth(lane->context->gpu, now) / 2, MARK_AFTER_WORK)) return true;
+    if (lane->last->is_short && now >= lane->marked_at + (is_short(next) ? MARK_AFTER_TIME : SHORT)) return true;
+    return lane->unmarked >= MARK_AFTER_COUNT || (lane->unmarked >= FIRST_QUEUED / 2 && 2 * lane->unmarked >= window(lane, now));
+}
+
 /* Returns once the launch may go. A launch into a capture runs nothing, and is neither held nor charged. */
 CUresult before_launch(struct launch *launch, CUstream stream, struct job job) {
     struct context *context;
@@ -201,35 +235,35 @@ CUresult before_launch(struct launch *launch, CUstream stream, struct job job) {
 
     LOCKED(&gpu->flight_lock);
     if (!start_watching(gpu) || !(launch->kernel = kernel_of(context, job))) return CUDA_ERROR_DEVICE_UNAVAILABLE;
-    TRY(prepare(launch, context, job, capturing));
-    if (capturing) return CUDA_SUCCESS;
-    struct lane *lane = launch->lane = open_lane(context, stream);
-    if (!lane) return CUDA_ERROR_OUT_OF_MEMORY;
+    if (capturing) return prepare(launch, context, job, true);
+    struct lane *lane = open_lane(context, stream);
+    CUresult prepared = lane ? prepare(launch, context, job, false) : CUDA_ERROR_OUT_OF_MEMORY;
+    if (prepared != CUDA_SUCCESS) {
+        if (lane) lane->users--;
+        return prepared;
+    }
+    launch->lane = lane;
 
     uint64_t now = clock_now();
-    /* Short launches before a long one get an event of their own, if their gaps or their end matter. */
-    if (lane->unmarked && !is_short(launch->kernel) &&
-        (may_wait_for_peers(launch->kernel) || now > lane->marked_at + lane->unmarked_cost + SHORT))
+    if (needs_event_before(lane, launch->kernel, now)) {
         mark(lane);
-    step_over_waits(lane);
+        now = clock_now();
+    }
+    if (step_over_waits(lane)) now = clock_now();
     await_admission(lane, launch->kernel, &now);
 
     /* We are busy from here, since a launch may return only when its kernel has ended. */
     lane->calling++;
     launch->at = now;
     if (!gpu->running || gpu->charged->state != BUSY) announce(gpu, now);
-    if (!gpu->beating) {
-        gpu->beating = 1;
-        futex_wake(&gpu->beating);
-    }
     if (may_wait_for_peers(launch->kernel)) gpu->charged->page->collectives++;
     launch->sample = begin_sample(lane, launch->kernel);
     return CUDA_SUCCESS;
 }
 
-static struct work work_of(struct gpu *gpu, struct launch *launch) {
+static struct work work_of(struct gpu *gpu, struct launch *launch, uint64_t now) {
     struct kernel *kernel = launch->kernel;
-    struct work work = {.kernel = kernel, .launched_at = launch->at, .is_short = is_short(kernel)};
+    struct work work = {.kernel = kernel, .launched_at = launch->at, .accepted_at = now, .is_short = is_short(kernel)};
     /* A kernel that we have never timed fills the queue by itself, and one timed n times takes an n-th of it at
      * least: its first runs may have been a warm-up, with nothing to do. */
     uint64_t whole = max(min(gpu->charged->page->depth, 50 * MS), US);
@@ -238,21 +272,15 @@ static struct work work_of(struct gpu *gpu, struct launch *launch) {
     return work;
 }
 
-static bool needs_event(struct lane *lane, uint64_t now) {
-    /* No other thread can ask about a per-thread stream. */
-    if (!lane->last->is_short || lane->stream == CU_STREAM_PER_THREAD) return true;
-    if (lane->unmarked_cost >= MARK_AFTER_WORK || now >= lane->marked_at + MARK_AFTER_TIME) return true;
-    return lane->unmarked >= MARK_AFTER_COUNT || (lane->unmarked >= FIRST_QUEUED / 2 && 2 * lane->unmarked >= window(lane, now));
-}
-
 static void follow(struct launch *launch, uint64_t now) {
     struct lane *lane = launch->lane;
-    if (!append(lane, work_of(lane->context->gpu, launch))) return;
+    if (!append(lane, work_of(lane->context->gpu, launch, now))) return;
     uint64_t serial = lane->last->serial;
     if (now > launch->at + SLOW_CALL && lane->count == 1 && is_drained(lane)) {
-        note_unfinished(lane, serial, now);
+        note_blocking(lane, serial, now);
         retire(lane, serial, now);
-    } else if (lane->first && needs_event(lane, now)) {
+    } else if (stands_alone(launch->kernel) || lane->stream == CU_STREAM_PER_THREAD) {
+        /* No other thread can ask about a per-thread stream. */
         mark(lane);
     }
 }

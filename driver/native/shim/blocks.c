@@ -46,13 +46,11 @@ static void drop_reference(struct block *physical);
 static void discard(struct block *block) {
     if (block->backing) drop_reference(block->backing);
     if (block->managed) count_managed(block->gpu, -(int64_t)block->charge);
-    if (block->exported) {
-        /* It lives for as long as another process has it. If NVML cannot say, we shall never learn when. */
+    /* Exported memory lives for as long as another process has it, and only NVML can tell when that ends. */
+    if (block->exported && block->gpu->in_nvml)
         move_to_unseen(block->gpu, block->charge);
-        if (!measure(block->gpu, false)) drop_unseen(block->gpu, block->charge);
-    } else {
+    else
         refund(block->gpu, block->charge);
-    }
     free(block);
 }
 

@@ -98,14 +98,14 @@ bool pay_overdraft(struct gpu *gpu) {
     return !gpu->overdraft;
 }
 
-static void book_unseen(struct gpu *gpu, uint64_t bytes, bool for_a_load) {
+static void book_unseen(struct gpu *gpu, uint64_t bytes) {
     uint64_t more = less(bytes, gpu->unseen), fewer = less(gpu->unseen, bytes);
     gpu->unseen = bytes;
     gpu->overdraft = less(gpu->overdraft, fewer);
     release(gpu, fewer);
     if (!more || take_if_room(gpu, more) == YES) return;
     take_anyway(gpu, more);
-    if (!for_a_load) return;
+    *own_light(gpu->slices) |= MAY_EXCEED;
     if (!gpu->overdraft) gpu->overdrawn_at = clock_now();
     gpu->overdraft += more;
 }
@@ -113,10 +113,10 @@ static void book_unseen(struct gpu *gpu, uint64_t bytes, bool for_a_load) {
 /* Refunds up to so many of the unseen bytes. */
 void drop_unseen(struct gpu *gpu, uint64_t bytes) {
     LOCKED(&gpu->memory_lock);
-    book_unseen(gpu, less(gpu->unseen, bytes), false);
+    book_unseen(gpu, less(gpu->unseen, bytes));
 }
 
-/* Bytes that are booked already stay so only for as long as NVML counts them. */
+/* Bytes that are booked already stay so until NVML is seen not to count them. */
 void move_to_unseen(struct gpu *gpu, uint64_t bytes) {
     LOCKED(&gpu->memory_lock);
     gpu->unseen += bytes;
@@ -131,15 +131,17 @@ void count_managed(struct gpu *gpu, int64_t change) {
 /* All that NVML says this process holds, or 0 if that cannot be learned. */
 static uint64_t ask_nvml(struct gpu *gpu, bool only_a_context) {
     struct message message = {.kind = MEASURE, .a = !only_a_context};
-    return call(gpu->slices, &message) && message.kind == GRANTED ? message.a : 0;
+    uint64_t held = call(gpu->slices, &message) && message.kind == GRANTED ? message.a : 0;
+    if (held) gpu->in_nvml = true;
+    return held;
 }
 
-/* Books what NVML counts beyond our allocations. What a load took and the slices cannot hold is an overdraft. False
- * if NVML cannot say. */
-bool measure(struct gpu *gpu, bool for_a_load) {
+/* Books what NVML counts beyond our allocations. What the slices cannot hold is an overdraft. False if NVML cannot
+ * say. */
+bool measure(struct gpu *gpu) {
     LOCKED(&gpu->memory_lock);
     uint64_t held = clock_now() < gpu->slices->page->lease_until ? ask_nvml(gpu, false) : 0;
-    if (held) book_unseen(gpu, less(held + gpu->managed, gpu->used - gpu->unseen), for_a_load);
+    if (held) book_unseen(gpu, less(held + gpu->managed, gpu->used - gpu->unseen));
     return held;
 }
 

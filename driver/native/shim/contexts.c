@@ -96,7 +96,7 @@ static void forget(struct context *context) {
     refund(context->gpu, context->cost);
     recount_pools(context->gpu);
     /* Its modules and stack went with it. With nothing left, NVML would not name this process at all. */
-    if (context->gpu->unseen && !measure(context->gpu, false)) drop_unseen(context->gpu, NEVER);
+    if (context->gpu->unseen && !measure(context->gpu)) drop_unseen(context->gpu, NEVER);
 }
 
 /* A context's cost is known only once it exists. So we book what the last one cost, make it, and ask. */
@@ -133,7 +133,7 @@ static bool after_birth(struct birth *birth, CUcontext handle, bool primary) {
 #define CREATE(device, create, handle, primary, destroy)                                                      \
     struct birth birth;                                                                                       \
     TRY(before_birth(&birth, device));                                                                        \
-    CUresult result = PATIENTLY(birth.gpu, create);                                                           \
+    CUresult result = PATIENTLY(birth.gpu, birth.booked, create);                                             \
     if (result != CUDA_SUCCESS) {                                                                             \
         refund(birth.gpu, birth.booked);                                                                      \
         return result;                                                                                        \

@@ -5,7 +5,7 @@
 #pragma once
 #include "shim.h"
 
-/* A kernel that takes less GPU time than this needs no event of its own. */
+/* A kernel that takes less GPU time than this is too short for polling to time. */
 #define SHORT (200 * US)
 /* The longest that we expect to wait for one neighbour's turn on the GPU. */
 #define TURN (3 * MS)
@@ -22,7 +22,7 @@ struct kernel {
     unsigned samples, attempts;
     bool doubted;    /* Its last sample was as long as a neighbour's turn. */
     bool collective; /* By its name. */
-    bool irregular;  /* It has run far longer than it can, and may have been waiting for a peer. */
+    uint64_t irregular; /* When it last ran far longer than it can, perhaps waiting for a peer; 0 if long ago. */
 };
 
 /* One launch. With no kernel, it stands for a copy or a wait that holds up the stream, and is not charged. */
@@ -31,7 +31,7 @@ struct work {
     struct kernel *kernel;
     CUevent event; /* Recorded after it, if at all. */
     uint64_t serial;
-    uint64_t launched_at;
+    uint64_t launched_at, accepted_at; /* When the call began, and when it returned. */
     uint64_t cost;   /* Our best guess. */
     uint64_t weight; /* How much of the queue it takes: more than its cost, while that is in doubt. */
     uint64_t due;    /* When it would end on a GPU of its own, */
@@ -53,7 +53,7 @@ struct lane {
     unsigned count, long_count;
     unsigned finished;               /* Since it was last empty. */
     unsigned unmarked;               /* Launches after the last event, */
-    uint64_t unmarked_cost, marked_at; /* their cost, and when the first of them was launched. */
+    uint64_t unmarked_cost, marked_at; /* the GPU time they take, and when the first of them was launched. */
     uint64_t cost, weight;           /* Of all its work. */
     uint64_t due;                    /* Of its latest launch. */
     uint64_t since;                  /* When the first began to run, as far as we know. */
@@ -89,9 +89,9 @@ static inline bool is_running(const struct lane *lane) { return lane->first ? la
 /* kernels.c */
 struct kernel *kernel_of(struct context *, struct job);
 bool is_collective(CUfunction); /* The caller has unlocked. */
-void learn_cost(struct kernel *, uint64_t took);
+void learn_cost(struct kernel *, uint64_t took, uint64_t now);
 void learn_own_time(struct kernel *, uint64_t took, bool beside_others);
-void forget_own_time(struct kernel *);
+void doubt_cost(struct kernel *);
 
 /* lanes.c. `mark`, `seal`, `poll_lane` and `is_drained` unlock. */
 struct lane *find_lane(struct context *, CUstream);
@@ -109,6 +109,7 @@ void announce(struct gpu *, uint64_t at);
 
 /* usage.c */
 void note_unfinished(struct lane *, uint64_t serial, uint64_t at);
+void note_blocking(struct lane *, uint64_t serial, uint64_t returned_at);
 void note_finished(struct lane *, struct work *after, uint64_t end);
 void time_collectives(struct gpu *, uint64_t now);
 
@@ -125,3 +126,4 @@ bool has_room(struct lane *, const struct kernel *next, uint64_t now);
 extern _Atomic bool exiting;
 bool start_watching(struct gpu *);
 void wake_watcher(struct gpu *);
+void start_beating(struct gpu *);

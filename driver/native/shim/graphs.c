@@ -77,9 +77,10 @@ static CUresult upload_within_slices(CUgraphExec graph, CUstream stream) {
     struct context *context;
     TRY(context_of(stream, &context));
     show_loading(context->gpu, +1);
-    CUresult result = PATIENTLY(context->gpu, DRIVER(cuGraphUpload, graph, stream));
+    CUresult result = PATIENTLY(context->gpu, 0, DRIVER(cuGraphUpload, graph, stream));
     for (struct gpu *gpu = gpus; gpu; gpu = gpu->next) {
-        if (!gpu->has_graph_memory) continue;
+        /* A graph may allocate on other GPUs too. Their locks are taken only if it has. */
+        if (!gpu->has_graph_memory || reserved(gpu) <= gpu->graph_memory) continue;
         LOCKED(&gpu->pools_lock);
         uint64_t more = less(reserved(gpu), gpu->graph_memory);
         if (!more || charge(gpu, more) || (trim_pools(gpu), charge(gpu, more))) {

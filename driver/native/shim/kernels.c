@@ -6,6 +6,7 @@
 
 #define SET_BITS 12
 #define WAYS 4
+#define IRREGULAR_FOR (60 * SECOND)
 
 /* One kernel may run a thousand times longer on a larger grid, so each order of size is learned apart. The table
  * has a fixed size, and forgets the kernel that has gone longest without a launch. NULL without memory. */
@@ -36,10 +37,11 @@ bool is_collective(CUfunction kernel) {
 
 /* Quick to rise and slow to fall, since a queue that is too long hurts others and a short one only us. One late
  * peer says little of the next collective. */
-void learn_cost(struct kernel *kernel, uint64_t took) {
+void learn_cost(struct kernel *kernel, uint64_t took, uint64_t now) {
     uint64_t before = kernel->cost;
+    if (now > kernel->irregular + IRREGULAR_FOR) kernel->irregular = 0;
     kernel->least = kernel->least ? min(kernel->least, max(took, US)) : max(took, US);
-    if (may_wait_for_peers(kernel)) took = min(took, 2 * min(before ?: NEVER, kernel->least) + MS);
+    if (kernel->collective) took = min(took, 2 * min(before ?: NEVER, kernel->least) + MS);
     kernel->count++;
     kernel->cost = max(!before ? took : took > before ? (before + took) / 2 : before - (before - took) / 8, US);
 }
@@ -55,9 +57,9 @@ void learn_own_time(struct kernel *kernel, uint64_t took, bool beside_others) {
     if (!kernel->least || kernel->own < kernel->least) kernel->least = kernel->own;
 }
 
-/* It was short, and has overrun. It is followed launch by launch, and timed again. */
-void forget_own_time(struct kernel *kernel) {
-    if (!is_short(kernel)) return;
-    kernel->samples = kernel->attempts = 0;
+/* It has overrun, or one beside it has. It is followed launch by launch, and timed again. */
+void doubt_cost(struct kernel *kernel) {
+    if (kernel->collective) return;
+    if (is_short(kernel)) kernel->samples = kernel->attempts = 0;
     kernel->count = 0;
 }

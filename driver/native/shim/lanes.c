@@ -1,13 +1,14 @@
 /* Follows each stream's work in flight, so that we know when the GPU is busy for us and how much is queued.
  *
- * An event follows each long launch, and every few hundred microseconds of short ones. Those after the last event
- * are followed by asking about the stream itself. Nothing here synchronises, which would break a capture. */
+ * An event goes between launches every millisecond or two. Those after the last event are followed by asking about
+ * the stream itself. Nothing here synchronises, which would break a capture. */
 #include <sched.h>
 #include <stdlib.h>
 
 #include "flight.h"
 
 #define EVENTS_AT_ONCE 16
+#define BLOCKED (5 * MS) /* A lane that has not been polled for this long was kept from us by the driver. */
 
 struct lane *find_lane(struct context *context, CUstream stream) {
     struct lane *lane = context->gpu->lanes;
@@ -51,6 +52,7 @@ void announce(struct gpu *gpu, uint64_t at) {
     bool running = any_running(gpu), room = gpu->running && !running && gpu->resting;
     if (running != gpu->running) gpu->progress_at = max(gpu->progress_at, at);
     gpu->running = running;
+    if (running) start_beating(gpu);
     gpu->held_up = !running && any_in_flight(gpu);
     time_collectives(gpu, at);
     publish(gpu, at);
@@ -85,7 +87,8 @@ bool append(struct lane *lane, struct work wanted) {
     lane->cost += work->cost;
     lane->weight += work->weight;
     if (!lane->unmarked++) lane->marked_at = work->launched_at;
-    lane->unmarked_cost += work->cost;
+    /* A long kernel's cost includes neighbours' turns. */
+    lane->unmarked_cost += work->is_short ? work->cost : max(work->kernel->least, work->cost / 4);
     return true;
 }
 
@@ -110,36 +113,40 @@ static void take_first(struct lane *lane) {
     lane->weight -= work->weight;
     if (lane->unmarked > --lane->count) {
         lane->unmarked = lane->count;
-        lane->unmarked_cost = lane->cost;
+        lane->unmarked_cost = min(lane->unmarked_cost, lane->cost);
     }
     if (work->event) keep_event(lane->context, work->event);
     work->next = gpu->spare_work;
     gpu->spare_work = work;
 }
 
+/* The wait that held the lane up ended at some moment that we missed, so what has finished since is taken to have had
+ * its usual cost. If we could not look for a long time, all of that time may have been work. It is too late to say
+ * that we were busy then, so it is reported by itself. */
+static void end_wait(struct lane *lane, struct work *after, uint64_t end) {
+    struct gpu *gpu = lane->context->gpu;
+    while (lane->first != after && !lane->first->kernel) take_first(lane);
+    if (!is_running(lane) || !lane->first) return;
+    uint64_t behind = 0;
+    for (struct work *work = lane->first; work != after; work = work->next) behind += work->cost;
+    lane->since = min(max(less(end, behind), lane->polled_at), end);
+    if (end > lane->polled_at + BLOCKED) gpu->charged->page->missed_time += end - lane->polled_at;
+    uint64_t delay = less(lane->since + lane->first->cost, lane->first->due);
+    for (struct work *work = lane->first; work; work = work->next) {
+        work->gap = 0;
+        lane->due = work->due += delay;
+    }
+    announce(gpu, end > lane->polled_at + BLOCKED ? end : lane->since);
+}
+
 /* The lane's work up to `serial` had all finished by `end`. The caller announces it. */
 void retire(struct lane *lane, uint64_t serial, uint64_t end) {
     struct gpu *gpu = lane->context->gpu;
-    struct work *after = lane->first, *last_wait = NULL;
-    uint64_t behind = 0;
-    for (; after && after->serial <= serial; after = after->next) {
-        behind = after->kernel ? behind + after->cost : 0;
-        if (!after->kernel) last_wait = after;
-    }
+    struct work *after = lane->first;
+    while (after && after->serial <= serial) after = after->next;
     if (after == lane->first) return;
     end = max(end, lane->since);
-    if (last_wait) {
-        /* What lay behind the wait began at some moment that we missed, and is charged at its usual cost. */
-        bool held = !is_running(lane);
-        for (struct work *rest = last_wait->next; lane->first != rest;) take_first(lane);
-        lane->since = max(less(end, behind), held ? lane->polled_at : lane->since);
-        uint64_t delay = lane->first ? less(lane->since + lane->first->cost, lane->first->due) : 0;
-        for (struct work *work = lane->first; work; work = work->next) {
-            work->gap = 0;
-            lane->due = work->due += delay;
-        }
-        if (held) announce(gpu, lane->since);
-    }
+    if (!is_running(lane)) end_wait(lane, after, end);
     if (lane->first != after) note_finished(lane, after, end);
     while (lane->first != after) take_first(lane);
     lane->since = end;
@@ -244,7 +251,7 @@ void poll_lane(struct lane *lane) {
         /* It ended at some moment since we last looked. That matters only if the lane stops, or starts, there. */
         bool stops = finished >= lane->last->serial, starts = !is_running(lane);
         uint64_t seen = stops ? max(lane->polled_at, lane->last->launched_at) : lane->polled_at;
-        retire(lane, finished, stops || starts ? (seen + now) / 2 : now);
+        retire(lane, finished, (stops || starts) && now < asked_at + BLOCKED ? (seen + now) / 2 : now);
     }
     if (unfinished) note_unfinished(lane, unfinished, asked_at);
     lane->polled_at = max(lane->polled_at, asked_at);

@@ -25,7 +25,7 @@ static CUresult book(struct block *block, enum space space, uint64_t size) {
 #define ALLOCATE(space, size, allocate, made)                                                                 \
     struct block block;                                                                                       \
     TRY(book(&block, space, size));                                                                           \
-    CUresult result = PATIENTLY(block.gpu, allocate);                                                         \
+    CUresult result = PATIENTLY(block.gpu, block.charge, allocate);                                           \
     if (result != CUDA_SUCCESS) {                                                                             \
         refund(block.gpu, block.charge);                                                                      \
     } else if (block.gpu) {                                                                                   \

@@ -72,7 +72,7 @@ static uint64_t growth(struct context *context, CUlimit limit, size_t from, size
 /* Once the driver has taken what we booked for it, NVML's figure replaces our estimate. */
 static void settle_estimate(struct gpu *gpu, uint64_t bytes) {
     move_to_unseen(gpu, bytes);
-    measure(gpu, true);
+    measure(gpu);
 }
 
 CUresult cuCtxSetLimit(CUlimit limit, size_t value) {
@@ -83,7 +83,7 @@ CUresult cuCtxSetLimit(CUlimit limit, size_t value) {
     if (value <= before) {
         module_epoch += value < before;
         TRY(DRIVER(cuCtxSetLimit, limit, value));
-        if (!measure(gpu, false)) drop_unseen(gpu, growth(context, limit, value, before));
+        if (!measure(gpu)) drop_unseen(gpu, growth(context, limit, value, before));
         return CUDA_SUCCESS;
     }
     uint64_t booked = growth(context, limit, before, value);
@@ -115,7 +115,10 @@ static CUresult load_and_book(struct context *context, CUfunction function, bool
     if (DRIVER(cuCtxGetLimit, &stack, CU_LIMIT_STACK_SIZE) == CUDA_SUCCESS)
         first->stack = growth(context, CU_LIMIT_STACK_SIZE, stack, needed);
     first->card_free = card_free(context);
-    return reserve(context->gpu, first->stack);
+    TRY(reserve(context->gpu, first->stack));
+    show_loading(context->gpu, +1);
+    first->begun = true;
+    return CUDA_SUCCESS;
 }
 
 /* Before a kernel's first launch, while that can still be refused. The launch itself grows the stack. */
@@ -127,5 +130,7 @@ CUresult load_kernel(struct context *context, CUfunction function, bool capturin
 }
 
 void after_first_launch(struct context *context, struct first_launch first) {
+    if (!first.begun) return;
     if (first.stack || card_free(context) != first.card_free) settle_estimate(context->gpu, first.stack);
+    show_loading(context->gpu, -1);
 }

@@ -97,7 +97,7 @@ CUresult reserve(struct gpu *gpu, uint64_t bytes) {
     uint64_t before = gpu->used;
     trim_pools(gpu);
     trim_graph_memory(gpu);
-    if (gpu->unseen) measure(gpu, false);
+    if (gpu->unseen) measure(gpu);
     return gpu->used < before && charge(gpu, bytes) ? CUDA_SUCCESS : CUDA_ERROR_OUT_OF_MEMORY;
 }
 
@@ -156,7 +156,7 @@ static bool await_frees(struct pool *pool) {
 #define TRY_ALLOCATING(stream, allocate)                                                                      \
     ({                                                                                                        \
         LOCKED(&pool->gpu->pools_lock);                                                                       \
-        before_allocating(pool, size) ?: after_allocating(pool, PATIENTLY(pool->gpu, allocate), made, size, stream); \
+        before_allocating(pool, size) ?: after_allocating(pool, PATIENTLY(pool->gpu, size, allocate), made, size, stream); \
     })
 
 /* Under capture the call only adds a node, and the memory is the graph's. */

@@ -72,7 +72,8 @@ struct page {
     _Atomic uint64_t meeting_time; /* How much of its busy time has gone on collectives, so far. */
     _Atomic uint64_t spin_from, spin_until; /* Its latest long wait for a peer, on the GPU. */
     _Atomic uint64_t managed;      /* How much of what it holds is managed memory, which NVML does not count. */
-    _Atomic uint64_t spare[2];
+    _Atomic uint64_t missed_time;  /* Busy time that it learned of too late for an edge, so far. */
+    _Atomic uint64_t spare[1];
     _Atomic uint64_t edges[EDGES]; /* A ring of changes: the time, with an `enum state` in its lowest two bits. */
 };
 
@@ -91,8 +92,9 @@ struct lights {
     _Atomic uint32_t opened; /* Futex: the agent opened a gate. */
     _Atomic uint64_t dimmed_at;
     _Atomic uint64_t stuck_at; /* When work behind a closed gate was last seen making no progress. */
-    _Atomic uint64_t refused_at; /* When the driver last refused a process memory that its slice had room for. */
-    uint64_t unused[4];
+    _Atomic uint64_t refused_at; /* When the driver last refused a process memory that its slice had room for, */
+    _Atomic uint64_t short_by;   /* and how much of that slice the card was lacking. */
+    uint64_t unused[3];
 };
 
 _Static_assert(sizeof(struct message) == 24 && sizeof(struct page) == 4672 && sizeof(struct lights) == 320, "");

@@ -10,6 +10,7 @@
 #define MOST_SAMPLES 16 /* Of a context, at one time. */
 #define FIRST_ATTEMPTS 8
 #define ONE_IN 64
+#define ONE_LONG_IN 1024
 /* If the thread or the first two events took longer than this, something else came between. */
 #define UNDISTURBED (50 * US)
 #define USUAL_LAUNCH (5 * US) /* One that takes longer may have waited for its kernel. */
@@ -30,7 +31,7 @@ static bool is_wanted(struct gpu *gpu, struct kernel *kernel) {
     if ((kernel->samples < 2 || kernel->doubted) && kernel->attempts < FIRST_ATTEMPTS) return true;
     /* At random, or a loop's kernels would be sampled unevenly. */
     gpu->chance = gpu->chance * 6364136223846793005ull + 1442695040888963407ull;
-    return (gpu->chance >> 40) % ONE_IN == 0;
+    return (gpu->chance >> 40) % (kernel->least < 2 * SHORT ? ONE_IN : ONE_LONG_IN) == 0;
 }
 
 static struct sample *free_sample(struct context *context) {

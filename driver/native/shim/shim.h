@@ -48,7 +48,8 @@ struct gpu {
     _Atomic uint64_t overdraft; /* The part of that which the slice had no room for, */
     uint64_t overdrawn_at;      /* and since when. */
     _Atomic uint64_t managed;
-    uint64_t tended;              /* The audit's figure that we last acted on. */
+    _Atomic bool in_nvml;         /* NVML has given a figure for this process. */
+    uint64_t tended;              /* How much more we had booked than the audit found, when we last looked. */
     _Atomic unsigned loads;       /* Calls under way in which the driver may take memory by itself. */
     _Atomic uint64_t card_then;   /* The card's free memory plus our allocations, when we last measured. */
 
@@ -56,7 +57,7 @@ struct gpu {
     pthread_mutex_t pools_lock;
     CUdevice device;
     _Atomic bool has_pools, has_graph_memory;
-    uint64_t graph_memory;
+    _Atomic uint64_t graph_memory;
 
     pthread_mutex_t flight_lock;
     struct lane *lanes;
@@ -160,7 +161,7 @@ bool pay_overdraft(struct gpu *);
 void drop_unseen(struct gpu *, uint64_t bytes);
 void move_to_unseen(struct gpu *, uint64_t bytes);
 void count_managed(struct gpu *, int64_t change);
-bool measure(struct gpu *, bool for_a_load);
+bool measure(struct gpu *);
 uint64_t context_cost(struct gpu *, uint64_t booked, uint64_t guess);
 uint64_t slice_total(struct gpu *);
 uint64_t slice_free(struct gpu *);
@@ -180,14 +181,14 @@ bool after_load(struct load);
 void finish_load(struct load, bool undone);
 void after_unload(struct load);
 void tend_unseen(struct gpu *);
-bool may_have_room_soon(struct gpu *, uint64_t *refused_at, uint64_t *blamed_at);
+bool may_have_room_soon(struct gpu *, uint64_t size, uint64_t *refused_at, uint64_t *blamed_at);
 
 /* A call for which the slice has room. If the card has none because a neighbour is beyond its slice, this waits. */
-#define PATIENTLY(gpu, call)                                                                                  \
+#define PATIENTLY(gpu, size, call)                                                                            \
     ({                                                                                                        \
         uint64_t refused_at = 0, blamed_at = 0;                                                               \
         CUresult answer;                                                                                      \
-        while ((answer = call) == CUDA_ERROR_OUT_OF_MEMORY && may_have_room_soon(gpu, &refused_at, &blamed_at)) \
+        while ((answer = call) == CUDA_ERROR_OUT_OF_MEMORY && may_have_room_soon(gpu, size, &refused_at, &blamed_at)) \
             continue;                                                                                         \
         answer;                                                                                               \
     })
@@ -196,7 +197,7 @@ bool may_have_room_soon(struct gpu *, uint64_t *refused_at, uint64_t *blamed_at)
 #define LOAD_IN(where, call, undo)                                                                            \
     ({                                                                                                        \
         struct load load = before_load(where);                                                                \
-        CUresult loaded = PATIENTLY(load.context ? load.context->gpu : NULL, call);                           \
+        CUresult loaded = PATIENTLY(load.context ? load.context->gpu : NULL, 0, call);                        \
         bool refused = !after_load(load) && loaded == CUDA_SUCCESS;                                           \
         if (refused) undo;                                                                                    \
         finish_load(load, refused);                                                                           \
@@ -216,6 +217,7 @@ bool may_have_room_soon(struct gpu *, uint64_t *refused_at, uint64_t *blamed_at)
 /* modules.c */
 extern _Atomic unsigned module_epoch;
 struct first_launch {
+    bool begun;
     uint64_t card_free, stack;
 };
 CUresult load_kernel(struct context *, CUfunction, bool capturing, struct first_launch *);
@@ -297,7 +299,7 @@ void abandon_work(struct context *);
     ({                                                                                                        \
         struct launch launch;                                                                                 \
         CUresult admitted = before_launch(&launch, stream, job);                                              \
-        admitted == CUDA_SUCCESS ? after_launch(&launch, PATIENTLY(launch.loading, call)) : admitted;         \
+        admitted == CUDA_SUCCESS ? after_launch(&launch, PATIENTLY(launch.loading, launch.first.stack, call)) : admitted;      \
     })
 
 /* streams.c */

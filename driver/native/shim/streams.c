@@ -161,6 +161,9 @@ void before_host_copy(CUstream stream) {
     struct lane *lane = enter(stream, false);
     bool in_flight = lane && lane->first;
     if (lane) leave(lane);
-    if (in_flight && !is_capturing(stream)) cuStreamSynchronize(stream);
+    if (in_flight && !is_capturing(stream)) {
+        RELAXED;
+        cuStreamSynchronize(stream);
+    }
     before_wait(stream);
 }

@@ -13,6 +13,7 @@
 #define FREED_WITHIN (500 * MS) /* Of a process's end. */
 #define GRACE (1 * SECOND)      /* In which a program that was refused may free something, or report and exit. */
 #define KILLED 137
+#define TOLERANCE (128 * MIB) /* With an overdraft below this, code that is loaded already may still be used. */
 
 struct context *sliced_context(void) {
     struct context *context;
@@ -31,7 +32,9 @@ uint64_t card_free(struct context *context) {
 /* Measures, unless our own allocations explain all that has happened to the card since the last time. */
 void catch_up(struct gpu *gpu, uint64_t unused) {
     uint64_t card = unused + gpu->used - gpu->unseen;
-    if (card != gpu->card_then && measure(gpu, false)) gpu->card_then = card;
+    if (card == gpu->card_then) return;
+    measure(gpu);
+    gpu->card_then = card;
 }
 
 void show_loading(struct gpu *gpu, int change) {
@@ -50,54 +53,77 @@ struct load before_load(struct context *context) {
     return (struct load){context, card_free(context)};
 }
 
-/* False if the slice cannot hold what this load, or an earlier one, has taken. */
+/* False if the slice cannot hold what this load has taken, or is far beyond its size from before. The driver also
+ * loads in calls that we do not hook, such as those that ask about a kernel, so we look further back than this one. */
 bool after_load(struct load load) {
     if (!load.context) return true;
     struct gpu *gpu = load.context->gpu;
-    if (card_free(load.context) != load.card_free) measure(gpu, true);
+    uint64_t unused = card_free(load.context);
+    if (unused != load.card_free) gpu->card_then = 0;
+    catch_up(gpu, unused);
     if (pay_overdraft(gpu)) return true;
     trim_pools(gpu);
     trim_graph_memory(gpu);
-    return pay_overdraft(gpu);
+    return pay_overdraft(gpu) || (unused == load.card_free && gpu->overdraft < TOLERANCE);
 }
 
 void finish_load(struct load load, bool undone) {
     if (!load.context) return;
-    if (undone) measure(load.context->gpu, false);
+    if (undone) measure(load.context->gpu);
     show_loading(load.context->gpu, -1);
 }
 
 void after_unload(struct load load) {
-    if (load.context && card_free(load.context) != load.card_free) measure(load.context->gpu, false);
+    if (load.context && card_free(load.context) != load.card_free) measure(load.context->gpu);
 }
 
-/* Whether to repeat a call that the driver has refused for want of memory. It is always repeated once, since a
+/* How much of our slice, `size` included, the card does not have free. With no context to ask, a byte. */
+static uint64_t shortfall(struct gpu *gpu, uint64_t size) {
+    struct context *context = sliced_context();
+    return context && context->gpu == gpu ? less(slice_free(gpu) + size, card_free(context)) : 1;
+}
+
+/* Whether to repeat a call for `size` booked bytes that the driver has refused. It is always repeated once, since a
  * neighbour may have given back what it took before we looked. */
-bool may_have_room_soon(struct gpu *gpu, uint64_t *refused_at, uint64_t *blamed_at) {
+bool may_have_room_soon(struct gpu *gpu, uint64_t size, uint64_t *refused_at, uint64_t *blamed_at) {
     if (!gpu) return false;
     uint64_t now = clock_now();
     bool first = !*refused_at;
     if (first) *refused_at = now;
-    if (count_lights(gpu, MAY_EXCEED)) row(gpu->slices)->refused_at = *blamed_at = now;
+    if (count_lights(gpu, MAY_EXCEED)) {
+        uint64_t lacking = shortfall(gpu, size);
+        if (lacking || !*blamed_at) *blamed_at = now;
+        row(gpu->slices)->short_by = lacking;
+        row(gpu->slices)->refused_at = now;
+    }
     if (!*blamed_at) return first;
     if (now > *blamed_at + FREED_WITHIN || now > *refused_at + NEIGHBOUR_PATIENCE) return false;
     usleep(RETRY_EVERY_US);
     return true;
 }
 
+/* Whether a neighbour lacks memory now, and no more than overdrafts like ours could explain. */
+static bool is_needed(struct gpu *gpu, uint64_t now) {
+    struct lights *lights = row(gpu->slices);
+    uint64_t lacking = lights->refused_at + FREED_WITHIN < now ? 0 : lights->short_by;
+    return lacking && lacking <= 2 * gpu->overdraft * (1 + count_lights(gpu, MAY_EXCEED));
+}
+
 /* Called now and then, whatever the program does, and calls nothing of the driver's. */
 void tend_unseen(struct gpu *gpu) {
     struct slice *slice = gpu->slices;
     uint64_t measured = slice->page->measured;
-    if (gpu->unseen && measured && measured != gpu->tended && measured + gpu->managed < gpu->used) measure(gpu, false);
-    gpu->tended = measured;
+    /* The audit's figure may be older than our last change, so it is only a reason to look. */
+    uint64_t excess = gpu->unseen && measured ? less(gpu->used, measured + gpu->managed) : 0;
+    if (excess && excess != gpu->tended) measure(gpu);
+    gpu->tended = excess;
 
     bool paid = pay_overdraft(gpu);
     show_loading(gpu, 0);
     uint64_t now = clock_now();
-    if (paid || gpu->loads || now < gpu->overdrawn_at + GRACE || row(slice)->refused_at + FREED_WITHIN < now) return;
-    if (!measure(gpu, false) || pay_overdraft(gpu)) return;
-    dprintf(STDERR_FILENO, "gpuslice: this process is ended: CUDA loaded %llu MiB for it that its slice of %llu MiB "
+    if (paid || gpu->loads || now < gpu->overdrawn_at + GRACE || !is_needed(gpu, now)) return;
+    if (!measure(gpu) || pay_overdraft(gpu)) return;
+    dprintf(STDERR_FILENO, "gpuslice: this process is ended: the driver took %llu MiB for it that its slice of %llu MiB "
                            "has no room for, and another slice needs that memory; claim more memory\n",
             gpu->overdraft / MIB, slice_total(gpu) / MIB);
     _exit(KILLED);

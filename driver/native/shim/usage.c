@@ -21,13 +21,14 @@ static void report_spin(struct page *page, uint64_t from, uint64_t until) {
     page->spin_until = max(until, page->spin_until);
 }
 
-/* The lane's work up to `serial` was seen to be unfinished at `at`. */
-void note_unfinished(struct lane *lane, uint64_t serial, uint64_t at) {
+/* The lane's work up to `serial` had not ended at `at`. Unless the launch call itself took that time, which a
+ * descheduled thread would show too, a kernel that has overrun by far is taken to wait for peers. */
+static void note_overrun(struct lane *lane, uint64_t serial, uint64_t at, bool in_call) {
     struct gpu *gpu = lane->context->gpu;
     if (!is_running(lane) || !lane->first || lane->first->serial > serial) return;
     struct kernel *only = lane->first->kernel;
     struct work *last = NULL;
-    uint64_t cost = 0, least = 0;
+    uint64_t cost = 0, least = 0, sharers = 1 + busy_neighbours(gpu);
     for (struct work *work = lane->first; work && work->serial <= serial; work = work->next) {
         if (!work->kernel) return;
         if (work->kernel != only) only = NULL;
@@ -37,15 +38,19 @@ void note_unfinished(struct lane *lane, uint64_t serial, uint64_t at) {
     }
     if (at > last->due + slack(gpu)) lane->late_at = at;
 
-    uint64_t began = max(lane->since, last->launched_at), taken = less(at, began);
-    if (taken > 4 * cost * (1 + busy_neighbours(gpu)) + slack(gpu) + TURN)
-        for (struct work *work = lane->first; work != last->next; work = work->next) forget_own_time(work->kernel);
+    uint64_t began = max(lane->since, in_call ? last->launched_at : last->accepted_at), taken = less(at, began);
+    if (taken > 4 * cost * sharers + slack(gpu) + TURN)
+        for (struct work *work = lane->first; work != last->next; work = work->next) doubt_cost(work->kernel);
 
-    bool irregular = taken > 4 * least * (1 + busy_neighbours(gpu)) + IRREGULAR;
-    if (irregular && only && !only->collective) only->irregular = true;
-    if (irregular || (may_wait_for_peers(only) && taken > least * (1 + busy_neighbours(gpu)) + LATE_PEER))
+    bool irregular = !in_call && taken > 4 * least * sharers + IRREGULAR;
+    if (irregular && only && !only->collective) only->irregular = at;
+    if (irregular || (may_wait_for_peers(only) && taken > least * sharers + LATE_PEER))
         report_spin(gpu->charged->page, began + least, at);
 }
+
+void note_unfinished(struct lane *lane, uint64_t serial, uint64_t at) { note_overrun(lane, serial, at, false); }
+
+void note_blocking(struct lane *lane, uint64_t serial, uint64_t returned_at) { note_overrun(lane, serial, returned_at, true); }
 
 /* While another stream may have been keeping the GPU busy, this one's gaps are no gaps. */
 static bool others_keep_up(struct lane *lane, uint64_t end) {
@@ -71,13 +76,14 @@ static void report_gaps(struct lane *lane, uint64_t work, uint64_t gaps, bool al
     page->sparse_time += span;
 }
 
-/* The lane's work before `after` has finished, at `end`. None of it is a wait. */
+/* The lane's work before `after` has finished, at `end`. A wait among it was too brief to be seen. */
 void note_finished(struct lane *lane, struct work *after, uint64_t end) {
     struct gpu *gpu = lane->context->gpu;
     uint64_t short_cost = 0, long_cost = 0, gaps = 0;
     for (struct work *work = lane->first; work != after; work = work->next) {
-        *(work->is_short && is_short(work->kernel) ? &short_cost : &long_cost) += work->cost;
         gaps += work->gap;
+        if (!work->kernel) continue;
+        *(work->is_short && is_short(work->kernel) ? &short_cost : &long_cost) += work->cost;
         work->kernel->count += work->is_short && is_short(work->kernel);
         if (work->kernel->collective) continue;
         gpu->worked_serial = work->serial;
@@ -90,7 +96,7 @@ void note_finished(struct lane *lane, struct work *after, uint64_t end) {
     uint64_t span = less(end, lane->since), idle = min(gaps, span / 2);
     double scale = (double)less(span - idle, short_cost) / long_cost;
     for (struct work *work = lane->first; work != after; work = work->next)
-        if (!work->is_short || !is_short(work->kernel)) learn_cost(work->kernel, work->cost * scale);
+        if (work->kernel && !(work->is_short && is_short(work->kernel))) learn_cost(work->kernel, work->cost * scale, end);
 }
 
 /* The oldest launch in flight waits for no other, so it is running. Later ones may be held behind it by events, and

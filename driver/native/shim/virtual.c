@@ -7,7 +7,7 @@ CUresult cuMemCreate(CUmemGenericAllocationHandle *made, size_t size, const CUme
     struct gpu *gpu = NULL;
     if (properties) TRY(gpu_at(properties->location, &(CUdevice){0}, &gpu));
     TRY(reserve(gpu, size));
-    CUresult result = PATIENTLY(gpu, DRIVER(cuMemCreate, made, size, properties, flags));
+    CUresult result = PATIENTLY(gpu, size, DRIVER(cuMemCreate, made, size, properties, flags));
     if (result != CUDA_SUCCESS)
         refund(gpu, size);
     else if (gpu)

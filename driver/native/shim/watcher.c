@@ -66,7 +66,7 @@ static void *watch(void *argument) {
 static void *keep_beating(void *argument) {
     struct gpu *gpu = argument;
     prctl(PR_SET_NAME, "gpuslice-beat");
-    for (unsigned idle = 0;; idle = gpu->running ? 0 : idle + 1) {
+    for (unsigned idle = 0; !exiting; idle = gpu->running ? 0 : idle + 1) {
         heartbeat(gpu, clock_now());
         if (idle >= IDLE_BEATS) gpu->beating = 0;
         if (idle >= IDLE_BEATS && !gpu->running)
@@ -96,4 +96,10 @@ void wake_watcher(struct gpu *gpu) {
     gpu->parked = false;
     gpu->work++;
     futex_wake(&gpu->work);
+}
+
+void start_beating(struct gpu *gpu) {
+    if (gpu->beating) return;
+    gpu->beating = 1;
+    futex_wake(&gpu->beating);
 }

@@ -25,6 +25,7 @@ _UNSEEN_MEMORY = 1 << 60
 _COMPLAINTS = (
     Incident.SHIM_BYPASSED,
     Incident.SLICE_EXCEEDED,
+    Incident.UNGATED_USE,
     Incident.UNCLAIMED_USE,
     Caveat.SLICES_SHARE_GPU,
     Caveat.LIMIT_CLAMPED,
