@@ -83,6 +83,23 @@ def collectives(report: Report, _: Outcome) -> None:
         report.add("  a rank's load against the mock's record: worst %", f"{100 * abs(outcome.misread):.1f}")
 
 
+def late_rank(report: Report, _: Outcome) -> None:
+    """The heaviest rank is late once, as after writing a checkpoint, and the others spin meanwhile."""
+    before, delay = STEPS // 2, 2.0
+    for limited in (False, True):
+        phases = [(before, LOADS), (STEPS * 3 // 4, LOADS)]
+        ends = run(phases, PROPORTIONAL, limited=limited, spinning=True, late=delay).ends
+        step = 1000 * float(np.diff(ends[before - WINDOW : before + 1]).mean())
+        back = _recovery(ends[before + 1 :], 1.1 * step)
+        shares = "limits" if limited else "shares"
+        report.add(
+            f"A rank is late by {delay:g} s, proportional {shares}: back within 10% of {step:.0f} ms after, s",
+            f"{back:.1f}",
+            target=f"{2 * delay:g} at most",
+            met=back <= 2 * delay,
+        )
+
+
 def reversal(report: Report, best: Outcome) -> None:
     """The GPUs are alike, so the best split is as fast after the reversal as before."""
     describe(report, "Loads reversed, shares left as they were", run([(10, LOADS[::-1])], PROPORTIONAL))
@@ -116,7 +133,7 @@ def _spelt(figures: Sequence[int]) -> str:
     return "/".join(map(str, figures))
 
 
-ROWS = {row.__name__: row for row in (splits, limits, barriers, collectives, reversal)}
+ROWS = {row.__name__: row for row in (splits, limits, barriers, collectives, late_rank, reversal)}
 
 
 def main() -> int:

@@ -53,15 +53,16 @@ def run(
     crowded: bool = True,
     follow: bool = False,
     spinning: bool = False,
+    late: float = 0,
 ) -> Outcome:
     """With `limited`, a rank's share is its limit too. With `follow`, `shares` are only where it starts.
 
     Unless the GPUs are `crowded`, the neighbours hold their slices and do nothing. Ranks that are
-    `spinning` wait for each other on the GPU.
+    `spinning` wait for each other on the GPU. The last rank begins the last phase `late` by so many seconds.
     """
     with ExitStack() as stack:
         job = _Job(stack, shares, crowded)
-        job.start(phases, limited, spinning)
+        job.start(phases, limited, spinning, late)
         return asyncio.run(job.watch(1 + sum(steps for steps, _ in phases), follow))
 
 
@@ -83,7 +84,7 @@ class _Job:
     def _shares(self) -> list[int]:
         return self._changes[-1][1]
 
-    def start(self, phases: Sequence[Phase], limited: bool, spinning: bool) -> None:
+    def start(self, phases: Sequence[Phase], limited: bool, spinning: bool, late: float) -> None:
         mpiexec = _mpi() / "mpiexec.gforker"
         flags = "--mock", f"{len(self._gpus)}xA100", "--mock-state", self._state
         self._start(*GPUSLICE, "agent", "--standalone", "--state-dir", self._directory, *flags)
@@ -99,6 +100,7 @@ class _Job:
             counter if spinning else "-",
             *(f"{steps}:{','.join(map(str, loads))}" for steps, loads in phases),
         ]
+        orders[-1] = f"{orders[-1]}:{late}"
         ranks = [
             word
             for gpu, share in enumerate(self._shares)

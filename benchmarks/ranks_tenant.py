@@ -1,10 +1,11 @@
 """The programs of the ranks benchmark. They run on MPI's own Python, and need nothing but mpi4py.
 
-ranks_tenant.py rank COUNTER|- STEPS:MS,MS,... ...
+ranks_tenant.py rank COUNTER|- STEPS:MS,MS,...[:LATE] ...
 ranks_tenant.py neighbour SEED|idle
 
 A rank runs phases of so many steps, with each rank's GPU time in a step. Given a file to count in, it ends
-each step with a kernel that spins until its peers' have begun, as NCCL's do.
+each step with a kernel that spins until its peers' have begun, as NCCL's do. The last rank begins a
+phase LATE seconds after the others.
 
 Rank 0 prints the monotonic time at which the job began, and then at which each step ended. Both stay
 until they are terminated, so that their slices can still be read.
@@ -62,7 +63,9 @@ def rank(counter: str, phases: list[str]) -> None:
 
     allreduce()
     for phase in phases:
-        steps, _, loads = phase.partition(":")
+        steps, loads, *late = phase.split(":")
+        if late and world.rank == world.size - 1:
+            time.sleep(float(late[0]))
         kernels = round(float(loads.split(",")[world.rank]) / 1000 / _KERNEL)
         for _ in range(int(steps)):
             for _ in range(kernels):

@@ -100,10 +100,13 @@ def _rate(outcome: Outcome) -> float:
 
 
 def _recovery(outcome: Outcome) -> float:
-    """Seconds from the late rank's arrival to the first step from which every second has the earlier rate."""
-    ends, rate = _ends(outcome), _rate(outcome)
-    ends = ends[ends > BEFORE + DELAY]
-    count = max(round(rate), 2)
-    slow = np.flatnonzero(count / (ends[count:] - ends[:-count]) < NEARLY * rate)
+    """Seconds from the late rank's arrival to the first step from which the job keeps its rate.
+
+    Rates are taken over a second's worth of steps. They vary, so the lowest before the delay is the standard.
+    """
+    ends, count = _ends(outcome), max(round(_rate(outcome)), 2)
+    before, after = ends[(ends > SETTLING) & (ends < BEFORE)], ends[ends > BEFORE + DELAY]
+    longest = (before[count:] - before[:-count]).max()
+    slow = np.flatnonzero(NEARLY * (after[count:] - after[:-count]) > longest)
     first = slow[-1] + 1 if len(slow) else 0
-    return float(ends[first] - BEFORE - DELAY) if first + count < len(ends) else math.inf
+    return float(after[first] - BEFORE - DELAY) if first + count < len(after) else math.inf

@@ -21,6 +21,7 @@ from benchmarks.sharing_rig import (
 )
 
 POINTS = 2
+PHASES = 16
 
 
 def compare(
@@ -101,17 +102,18 @@ def _drain_time(outcome: Outcome, kernel: float, moment: float) -> float:
 
 
 def work(report: Report) -> None:
+    """How well a pair's gaps fit depends on when the second starts, so that is varied evenly over a step."""
     for name, first, second in (
         ("two at 60/40 ms of work/gap", (1, 60, 40), (1, 60, 40)),
         ("two at 2/2 ms", (0.5, 2, 2), (0.5, 2, 2)),
         ("two at 1/0.5 ms", (0.25, 1, 0.5), (0.25, 1, 0.5)),
         ("40/20 ms beside busy training", (1, 40, 20), (5, 100, 0)),
     ):
-        phases = random.Random(name)
         done: dict[System, list[float]] = {system: [] for system in SYSTEMS}
         with rigs(SYSTEMS, [Tenant("a", 50), Tenant("b", 50)]) as built:
-            for _ in range(5):
-                plan = {"a": Steps(*first), "b": Steps(*second, at=phases.uniform(0, sum(first[1:]) / 1000))}
+            for phase in range(PHASES):
+                at = (phase + 0.5) / PHASES * sum(first[1:]) / 1000
+                plan = {"a": Steps(*first), "b": Steps(*second, at=at)}
                 for system, outcome in run(built, plan, 3).items():
                     done[system].append(sum(outcome.shares(since=0.1).values()))
         percent = {system: 100 * mean(done[system]) / mean(done[UNGATED]) for system in (OURS, KUBESHARE)}

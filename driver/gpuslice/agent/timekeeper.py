@@ -113,7 +113,7 @@ class Timekeeper:
             self.lights.wake(self._row, Lights.OPENED)
 
     def _add_reports(self, silences: list[int], elapsed: int, now: int) -> set[str]:
-        """Adds to the meter's reading what edges cannot say. Returns the slices in which a rank is waiting."""
+        """Adds to the meter's reading what edges cannot say. Returns the slices in which a rank waits."""
         uses, resting, missed = self._meter.uses, set(), []
         for (page, name, _), silence in zip(self.seated, silences, strict=True):
             page.read_collectives(uses[name], self.loads[name], now)

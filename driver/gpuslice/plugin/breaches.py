@@ -184,9 +184,9 @@ def _ungated(status: control.Status) -> Iterator[Finding]:
                 slice_id=use.slice.id,
                 pids=use.pids,
                 memory=use.memory,
-                message=f"slice {use.slice.id} uses {use.ungated}% of {use.slice.gpu} through something other "
-                f"than CUDA, such as graphics, which cannot be held to its guarantee of {use.slice.compute}: "
-                "claim more compute, or a whole GPU",
+                message=f"slice {use.slice.id} uses {use.ungated}% of {use.slice.gpu} outside CUDA, as for "
+                f"graphics, which cannot be held to its guarantee of {use.slice.compute}: claim more "
+                "compute, or a whole GPU",
             )
 
 

@@ -123,7 +123,6 @@ void drop_samples(struct context *);
 bool has_room(struct lane *, const struct kernel *next, uint64_t now);
 
 /* watcher.c */
-extern _Atomic bool exiting;
 bool start_watching(struct gpu *);
 void wake_watcher(struct gpu *);
 void start_beating(struct gpu *);

@@ -88,7 +88,7 @@ bool append(struct lane *lane, struct work wanted) {
     lane->weight += work->weight;
     if (!lane->unmarked++) lane->marked_at = work->launched_at;
     /* A long kernel's cost includes neighbours' turns. */
-    lane->unmarked_cost += work->is_short ? work->cost : max(work->kernel->least, work->cost / 4);
+    lane->unmarked_cost += work->is_short ? work->cost : work->cost / (1 + busy_neighbours(gpu));
     return true;
 }
 

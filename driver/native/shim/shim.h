@@ -207,7 +207,7 @@ bool may_have_room_soon(struct gpu *, uint64_t size, uint64_t *refused_at, uint6
 
 #define UNLOAD(call)                                                                                          \
     ({                                                                                                        \
-        struct context *where = sliced_context();                                                             \
+        struct context *where = exiting ? NULL : sliced_context();                                            \
         struct load load = {where, where ? card_free(where) : 0};                                             \
         CUresult unloaded = call;                                                                             \
         after_unload(load);                                                                                   \
@@ -301,6 +301,9 @@ void abandon_work(struct context *);
         CUresult admitted = before_launch(&launch, stream, job);                                              \
         admitted == CUDA_SUCCESS ? after_launch(&launch, PATIENTLY(launch.loading, launch.first.stack, call)) : admitted;      \
     })
+
+/* watcher.c */
+extern _Atomic bool exiting;
 
 /* streams.c */
 extern _Atomic int captures; /* Under way, in any stream. */
