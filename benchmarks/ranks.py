@@ -93,7 +93,7 @@ def late_rank(report: Report, _: Outcome) -> None:
         back = _recovery(ends[before + 1 :], 1.1 * step)
         shares = "limits" if limited else "shares"
         report.add(
-            f"A rank is late by {delay:g} s, proportional {shares}: back within 10% of {step:.0f} ms after, s",
+            f"A rank is late by {delay:g} s, unequal {shares}: back within 10% of {step:.0f} ms after, s",
             f"{back:.1f}",
             target=f"{2 * delay:g} at most",
             met=back <= 2 * delay,

@@ -91,13 +91,14 @@ def test_a_rank_and_a_busy_process_in_one_limited_slice_both_go_on(machine):
     name = machine.add(limit=30)
     rank, other = machine.puppet(name), machine.puppet(name)
     other.send("busy(600)")
+    eventually(lambda: machine.busy(other) > 0.2)
     rank.send("""
         meet, counter = kernel("ncclMeet"), ctypes.c_uint32()
         for _ in range(40): launch(meet, 1, 0, ctypes.addressof(counter), 0), do("cuCtxSynchronize")
         None
     """)
     rank.receive(seconds=40)
-    assert machine.busy(other) > 0.05
+    assert machine.busy(rank) > 0.039 and machine.busy(other) > 0.21
 
 
 def test_a_call_that_waits_on_one_gpu_keeps_no_thread_from_another(machine):

@@ -44,9 +44,11 @@ def test_a_kernel_behind_a_wait_is_charged_though_nobody_could_look_while_it_ran
     name = machine.add()
     program = machine.puppet(name)
     program(VOCABULARY)
-    program(
-        'do("cuMemcpyHtoDAsync_v2", device, host, GIB, stream)\nlaunch(spin, 500, stream)\ndo("cuMemFree_v2", device)'
-    )
+    program("""
+        do("cuMemcpyHtoDAsync_v2", device, host, GIB, stream)
+        launch(spin, 500, stream)
+        do("cuMemFree_v2", device)
+    """)
     eventually(lambda: machine.use(name).busy_ns > 450e6, seconds=5)
 
 
