@@ -28,8 +28,8 @@ PARTS = {
     "assumptions": assumptions.part,
     "unchanged": unchanged.part,
     "cost": cost.part,
+    "server": server.part,  # Not last: it is one long case, which a late start would lose whole.
     "shares": shares.part,
-    "server": server.part,
 }
 WITHOUT_TORCH = ("calibration", "assumptions")
 DEADLINE = 455  # With the build of the shim before it and _LAST_RESORT after, 8 minutes.

@@ -1,9 +1,13 @@
 """A Numba kernel. Numba calls the driver API itself, with no CUDA runtime between."""
 
 import numpy as np
-from numba import cuda
 
 from benchmarks.hardware.programs import serve_programs
+
+# numba-cuda 0.30 compiles nothing without this alias, which NumPy 2.5 has dropped.
+vars(np).setdefault("row_stack", np.vstack)
+
+from numba import cuda  # noqa: E402
 
 
 @cuda.jit
