@@ -119,7 +119,9 @@ void end_sample(struct sample *, struct lane *, bool launched); /* But this one'
 void collect_samples(struct gpu *);
 void drop_samples(struct context *);
 
-/* admission.c */
+/* admission.c. `await_admission` unlocks. */
+void await_admission(struct lane *, struct kernel *, uint64_t *now);
+bool is_half_unmarked(struct lane *, uint64_t now);
 bool has_room(struct lane *, const struct kernel *next, uint64_t now);
 
 /* watcher.c */

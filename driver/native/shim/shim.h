@@ -273,7 +273,7 @@ void heartbeat(struct gpu *, uint64_t now);
 unsigned count_lights(struct gpu *, uint8_t bit);
 static inline unsigned busy_neighbours(struct gpu *gpu) { return count_lights(gpu, HAS_WORK); }
 
-/* admission.c and lanes.c */
+/* flight.c and lanes.c */
 struct job {
     const void *handle; /* A kernel or a graph; NULL for a fill or a copy. */
     uint64_t size;      /* Its blocks, or its bytes. */

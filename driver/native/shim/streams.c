@@ -18,12 +18,19 @@ static void leave(struct lane *lane) {
     pthread_mutex_unlock(&lane->context->gpu->flight_lock);
 }
 
-/* Something that takes none of the processors' time is about to be queued. The legacy stream and the others may
- * follow each other, so they take note too. A wait for an event may also draw the stream into a capture. */
+/* Something that takes none of the processors' time is about to be queued, and must not be taken for the launches
+ * before it. The legacy stream and the others may follow each other, so they take note too. A wait for an event may
+ * also draw the stream into a capture. */
 void before_wait(CUstream stream) {
     struct lane *lane = enter(stream, true);
     if (!lane) return;
     seal(lane);
+    struct lane *legacy_lane = find_lane(lane->context, CU_STREAM_LEGACY);
+    if (legacy_lane && legacy_lane != lane) {
+        legacy_lane->users++;
+        seal(legacy_lane);
+        legacy_lane->users--;
+    }
     lane->held = true;
     lane->context->waits++;
     lane->context->legacy_waits += stream == CU_STREAM_LEGACY;
