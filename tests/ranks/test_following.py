@@ -167,3 +167,14 @@ def test_a_gang_that_changes_size_starts_afresh():
     smaller.follower = gang.follower
     assert smaller.coupled((10, 20), 30) == [[20, 40]]
     assert gang.follower.observe([], []) is None
+
+
+@pytest.mark.parametrize("ahead", range(0, 40, 2))
+def test_equal_uses_tie_though_one_rank_was_read_at_other_moments(ahead):
+    follower, weights = Follower(), None
+    for second in range(0, 100, 2):
+        moments = second, second, second + ahead
+        samples = [((1000 * at + 1) / 1000, 300 * at / 1000) for at in moments]
+        if weights := follower.observe(samples, [50, 33, 17]):
+            break
+    assert split(100, weights) == [34, 33, 33]

@@ -115,7 +115,8 @@ class Follower:
         }
         free = [rank for rank in range(len(shares)) if rank not in silent and rank not in starved]
         floor = _FLOOR * sum(uses) / len(uses)
-        weights = [max(uses[rank], floor) for rank in free]
+        # Rounded, so that equal uses tie whatever moments they were read at.
+        weights = [float(f"{max(uses[rank], floor):.9g}") for rank in free]
         hundredths = split(100 * sum(shares[rank] for rank in free), weights, most=100 * 100) if free else []
         parts = dict(zip(free, hundredths, strict=True))
         return [max(parts[rank] / 100, 1) if rank in parts else share for rank, share in enumerate(shares)]
