@@ -73,9 +73,8 @@ _LEASE_UNTIL, _OPEN_UNTIL, _DEPTH, _RESCUE_ROWS, _HEARTBEAT, _EDGE_COUNT, _EDGES
         Word.EDGES,
     ),
 )
-_MEETING_TIME, _SPARSE_TIME, _COLLECTIVES, _SPIN_UNTIL, _MISSED_TIME = map(
-    int, (Word.MEETING_TIME, Word.SPARSE_TIME, Word.COLLECTIVES, Word.SPIN_UNTIL, Word.MISSED_TIME)
-)
+_REPORTS = slice(8 * Word.SPARSE_TIME, 8 * Word.YIELD_TO)
+_MORE_REPORTS = slice(8 * Word.MEETING_TIME, 8 * Word.EDGES)
 _FUTEX = 98 if platform.machine() == "aarch64" else 202
 _FUTEX_WAKE = 1
 _syscall = ctypes.CDLL(None).syscall
@@ -105,6 +104,7 @@ class Page:
         self._sparse_work = self._sparse_gaps = self._missed_time = 0
         self._made_at = time.monotonic_ns()
         self._has_debt = False
+        self._reports = b"", b""
 
     def close(self) -> None:
         self.words.release()
@@ -154,16 +154,22 @@ class Page:
         self.state = believed
         return silence if said else 0
 
+    def has_reports(self) -> bool:
+        """Whether any of the `read_` methods below has news. Most processes never give them any."""
+        reports = self._memory[_REPORTS], self._memory[_MORE_REPORTS]
+        before, self._reports = self._reports, reports
+        return reports != before
+
     def read_collectives(self, use: Use, load: Load, now: int) -> None:
         """Adds what it says about collectives since the last call."""
         words = self.words
-        if words[_MEETING_TIME] != self._meeting_time:
-            before, self._meeting_time = self._meeting_time, words[_MEETING_TIME]
+        if words[Word.MEETING_TIME] != self._meeting_time:
+            before, self._meeting_time = self._meeting_time, words[Word.MEETING_TIME]
             load.meeting += max(self._meeting_time - before, 0)
-        if words[_COLLECTIVES] != self._collectives:
-            self._collectives, use.collectives = words[_COLLECTIVES], True
-        if words[_SPIN_UNTIL] != self._spin_until:
-            self._spin_until = words[_SPIN_UNTIL]
+        if words[Word.COLLECTIVES] != self._collectives:
+            self._collectives, use.collectives = words[Word.COLLECTIVES], True
+        if words[Word.SPIN_UNTIL] != self._spin_until:
+            self._spin_until = words[Word.SPIN_UNTIL]
             until = min(self._spin_until, now)
             use.spin = min(words[Word.SPIN_FROM], until), until
 
@@ -173,18 +179,18 @@ class Page:
 
     def read_missed(self, now: int) -> int:
         """Busy time that it has learned of since the last call, too late for an edge."""
-        if self.words[_MISSED_TIME] <= self._missed_time:
+        if self.words[Word.MISSED_TIME] <= self._missed_time:
             return 0
-        before, self._missed_time = self._missed_time, min(self.words[_MISSED_TIME], now - self._made_at)
+        before, self._missed_time = self._missed_time, min(self.words[Word.MISSED_TIME], now - self._made_at)
         return self._missed_time - before
 
     def read_sparse(self) -> tuple[int, int, int] | None:
         """Its time among short kernels since the last call, what they took and their gaps; None if none."""
         words = self.words
-        if words[_SPARSE_TIME] == self._sparse_time:
+        if words[Word.SPARSE_TIME] == self._sparse_time:
             return None
         before = self._sparse_time, self._sparse_work, self._sparse_gaps
-        after = words[_SPARSE_TIME], words[Word.SPARSE_WORK], words[Word.SPARSE_GAPS]
+        after = words[Word.SPARSE_TIME], words[Word.SPARSE_WORK], words[Word.SPARSE_GAPS]
         self._sparse_time, self._sparse_work, self._sparse_gaps = after
         span, work, gaps = (max(new - old, 0) for new, old in zip(after, before, strict=True))
         return span, work, gaps

@@ -116,11 +116,12 @@ class Timekeeper:
         """Adds to the meter's reading what edges cannot say. Returns the slices in which a rank waits."""
         uses, resting, missed = self._meter.uses, set(), []
         for (page, name, _), silence in zip(self.seated, silences, strict=True):
-            page.read_collectives(uses[name], self.loads[name], now)
-            if report := page.read_sparse():
-                self._sparse.setdefault(name, sparse.Sparse()).add(*report)
-            if late := page.read_missed(now):
-                missed.append((name, late))
+            if page.has_reports():
+                page.read_collectives(uses[name], self.loads[name], now)
+                if report := page.read_sparse():
+                    self._sparse.setdefault(name, sparse.Sparse()).add(*report)
+                if late := page.read_missed(now):
+                    missed.append((name, late))
             if silence >= _UNRESPONSIVE:
                 uses[name].silent_now += 1
             elif page.state == WAITING and page.has_collectives:

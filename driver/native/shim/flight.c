@@ -71,6 +71,8 @@ static bool stands_alone(const struct kernel *kernel) {
 static bool needs_event_before(struct lane *lane, const struct kernel *next, uint64_t now) {
     if (!lane->unmarked) return false;
     if (stands_alone(next) || lane->unmarked_cost >= MARK_AFTER_WORK || lane->unmarked >= MARK_AFTER_COUNT) return true;
+    /* Peers tell a kernel that waits for them by its lack of progress, so they must see each one end. */
+    if (!lane->last->is_short && lane->context->gpu->charged->page->rescue_rows) return true;
     if (lane->last->is_short && now >= lane->marked_at + (is_short(next) ? MARK_AFTER_TIME : SHORT)) return true;
     return is_half_unmarked(lane, now);
 }

@@ -12,7 +12,6 @@
 #define LINGER (80 * US)
 #define NAP (10 * MS) /* The longest a waiter sleeps, so that its heartbeat stays fresh. */
 #define LONE_BURST (20 * MS)
-#define MILLION 1000000
 /* Behind a closed gate, work that makes no progress for this long may be waiting for a peer. */
 #define STUCK_AFTER (1200 * US)
 

@@ -87,8 +87,8 @@ bool append(struct lane *lane, struct work wanted) {
     lane->cost += work->cost;
     lane->weight += work->weight;
     if (!lane->unmarked++) lane->marked_at = work->launched_at;
-    /* A long kernel's cost includes neighbours' turns. */
-    lane->unmarked_cost += work->is_short ? work->cost : work->cost / (1 + busy_neighbours(gpu));
+    /* A cost of less than a turn may be mostly neighbours' turns, spread over the kernels that they came between. */
+    lane->unmarked_cost += work->is_short || work->cost >= TURN ? work->cost : max(work->kernel->least, work->cost / 4);
     return true;
 }
 

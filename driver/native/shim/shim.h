@@ -16,6 +16,7 @@
 #define US 1000ull
 #define MS 1000000ull
 #define SECOND 1000000000ull
+#define MILLION 1000000
 #define MIB (1ull << 20)
 #define NEVER (1ull << 62) /* As a time; as a size, more than any GPU has. */
 

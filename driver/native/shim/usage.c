@@ -8,7 +8,8 @@
 #define CROWDED_FOR (10 * MS)
 /* Work that runs beside a collective is taken to go on for this long after the last of it was seen to finish. */
 #define OVERLAP (10 * MS)
-/* A collective that overruns by this much has a late peer. Any other kernel must overrun by far more. */
+/* A collective that overruns by this much has a late peer. Any other kernel must overrun by far more, unless the
+ * slice has a limit: its peers' gates then stop them in mid-step, and all ranks must notice for any to gain. */
 #define LATE_PEER (5 * MS)
 #define IRREGULAR (50 * MS)
 #define UNKNOWN_COST (1000000 * SECOND) /* A kernel that has never ended cannot overrun. */
@@ -42,7 +43,8 @@ static void note_overrun(struct lane *lane, uint64_t serial, uint64_t at, bool i
     if (taken > 4 * cost * sharers + slack(gpu) + TURN)
         for (struct work *work = lane->first; work != last->next; work = work->next) doubt_cost(work->kernel);
 
-    bool irregular = !in_call && taken > 4 * least * sharers + IRREGULAR;
+    bool limited = gpu->charged->page->lone_rate < MILLION;
+    bool irregular = !in_call && taken > 4 * least * sharers + slack(gpu) + (limited ? 2 * LATE_PEER : IRREGULAR);
     if (irregular && only && !only->collective) only->irregular = at;
     if (irregular || (may_wait_for_peers(only) && taken > least * sharers + LATE_PEER))
         report_spin(gpu->charged->page, began + least, at);
