@@ -115,6 +115,13 @@ def test_gaps_are_filled(work):
     assert sum(shares(run(f"compute=30,{work},kernel=0.5", "compute=70", seconds=2), until=2)) > 99
 
 
+@pytest.mark.parametrize("start", [0, 5, 50])
+def test_two_slices_with_long_bursts_do_not_stay_in_step(start):
+    pair = "compute=50,work=60,gap=40", f"compute=50,work=60,gap=40,start={start}"
+    got = shares(run(*pair, seconds=4), since=1, until=4)
+    assert sum(got) > 95 and abs(got[0] - got[1]) < 3  # In step they would have 75 together.
+
+
 def test_a_waking_slice_has_right_of_way():
     server, _ = run("compute=30,work=5,burst=4,every=100,start=100", "compute=70")
     assert max(server.latencies[4:]) <= 25 * MS  # 20 alone, and 40 with no gating.

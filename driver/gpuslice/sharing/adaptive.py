@@ -13,6 +13,9 @@ Proportions are not the whole promise, since a program that waits after every ke
 So each slice also has a *surplus*, what it has had beyond its guarantee. None is shut out without one, and
 one that is far short of its guarantee yields to nobody.
 
+Two slices that alternate long bursts with gaps can fall into step, and then rest at the same time too. So
+while both are even, the one whose burst is nearer its end goes first.
+
 A launch-bound slice always has work, but little. Others yield to it only while it is short of its guarantee.
 
 The ranks of a job that spans GPUs pay their debts differently, as `collectives` explains.
@@ -55,6 +58,8 @@ class _Account:
         self.shortfall = 0
         self.stranded = 0  # For how long it has been waiting beside an idle GPU.
         self.distrusts_until = 0
+        self.last_burst = 0
+        self.goes_later = False  # Another even slice is nearer the end of a long burst.
         self.launch_bound = False
         self.heeded = True
         self.collectives_until = 0  # It has lately launched a collective, and may again.
@@ -105,11 +110,19 @@ class Adaptive:
         if guarantees:
             self._clock = service // guarantees
         shorted = creditor = False
+        ending = []
         for name, account in accounts.items():
             self._rank(account, uses[name], alone=active <= account.active)
             creditor |= account.lag > 0 and account.active
             if account.shortfall > self._settings.max_quota:
                 shorted |= not uses[name].stopped
+            account.goes_later = False
+            if account.last_burst > self._settings.min_quota and account.rank == EVEN:
+                use = uses[name]
+                if use.wanting_now and use.burst < account.last_burst:
+                    ending.append((account.last_burst - use.burst, name))
+        for _, name in sorted(ending)[1:]:
+            accounts[name].goes_later = True
         gates = {}
         for name, account in accounts.items():
             # A kernel that spins takes an equal part of the GPU, so only a smaller share falls into debt.
@@ -129,8 +142,10 @@ class Adaptive:
             account.launch_bound = 4 * use.gaps > use.busy
         if charge or use.bursts:
             account.quota.follow(use)
-            if use.bursts and min(use.bursts) < settings.max_quota:
-                account.bursty_until = now + settings.window
+            if use.bursts:
+                account.last_burst = use.bursts[-1]
+                if min(use.bursts) < settings.max_quota:
+                    account.bursty_until = now + settings.window
 
         promised = elapsed * account.compute // 100
         if use.wanting_now or account.surplus > 0:
@@ -216,6 +231,8 @@ class Adaptive:
             depth = settings.min_quota * 3 // 4 if len(self._accounts) > 1 else NEVER
         if shorted and rank == AHEAD and account.surplus > 0:
             return Gate(0, rank, depth)
+        if account.goes_later and rank == EVEN:
+            rank = AHEAD
         if account.limit == 100:
             return Gate(NEVER, rank, depth, False, heeded, debt)
 
