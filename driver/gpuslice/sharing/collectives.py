@@ -42,7 +42,7 @@ class Debts:
         self.deferred += amount
         return amount
 
-    def collect(self, charge: int, spare: int = 0) -> int:
+    def collect(self, charge: int, spare: int) -> int:
         """How much falls due with `charge`. Savings that would be lost, `spare`, pay too."""
         amount = min(self.deferred, charge * _SURCHARGE_PERCENT // 100 + max(spare, 0))
         self.deferred -= amount

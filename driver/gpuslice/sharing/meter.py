@@ -49,9 +49,7 @@ class Use:
         self.gaps = 0  # The part of its busy time that lay between short kernels.
         self.ungated = 0  # The part of its charge that met no gate.
         self.collectives = False  # Whether it launched any.
-        self.spin: tuple[int, int] | None = (
-            None  # A long wait for a peer that went on: from when, until when.
-        )
+        self.spin: tuple[int, int] | None = None  # From when, until when, it has waited long for a peer.
         # As things stand.
         self.burst = 0  # GPU time of the burst under way.
         self.busy_now = 0  # Processes with work on the GPU.
@@ -81,9 +79,8 @@ class Meter:
         """Bring `uses` up to `now`. Each process's edges must be in order, and lie since the last reading."""
         uses = self.uses
         for use in uses.values():
-            use.charge = use.busy = use.process_time = use.turning = use.silent_now = use.gaps = (
-                use.ungated
-            ) = 0
+            use.charge = use.busy = use.process_time = use.turning = 0
+            use.silent_now = use.gaps = use.ungated = 0
             use.collectives, use.spin = False, None
             if use.bursts:
                 use.bursts = []

@@ -60,9 +60,7 @@ class Gate(Struct, frozen=True, gc=False):
 
     open_until: int
     rank: int
-    depth: (
-        int  # How much GPU time it may have queued. With `NEVER`, the shim does not bound the queue at all.
-    )
+    depth: int  # How much GPU time it may have queued. With `NEVER`, there is no bound at all.
     rescue: bool = False  # While closed, it may still launch for a peer that is stuck on another GPU.
     heeded: bool = True  # Whether slices of a higher rank yield to it.
     # For a rank that is to rest before its collectives: the busy time that it has had beyond its due, and the

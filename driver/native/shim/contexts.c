@@ -80,6 +80,12 @@ CUresult context_of(CUstream stream, struct context **context) {
     return CUDA_SUCCESS;
 }
 
+/* The stream's context, or for NULL the current one. NULL unless we have a slice of its GPU. */
+struct context *sliced_context(CUstream stream) {
+    struct context *context;
+    return gpus && context_of(stream, &context) == CUDA_SUCCESS && context->gpu ? context : NULL;
+}
+
 /* The record itself is kept: another thread may still be on its way out of a call that used it. */
 static void forget(struct context *context) {
     {

@@ -72,8 +72,8 @@ CUresult cuMemAllocPitch_v2(CUdeviceptr *made, size_t *pitch, size_t width, size
 
 CUresult cuMemFree_v2(CUdeviceptr pointer) {
     CUresult freed = FREE(POINTER, pointer, DRIVER(cuMemFree_v2, pointer));
-    struct context *context;
-    if (gpus && context_of(NULL, &context) == CUDA_SUCCESS) recount_pools(context->gpu);
+    struct context *context = sliced_context(NULL);
+    if (context) recount_pools(context->gpu);
     return freed;
 }
 

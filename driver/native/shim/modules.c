@@ -76,7 +76,7 @@ static void settle_estimate(struct gpu *gpu, uint64_t bytes) {
 }
 
 CUresult cuCtxSetLimit(CUlimit limit, size_t value) {
-    struct context *context = sliced_context();
+    struct context *context = sliced_context(NULL);
     size_t before;
     if (!context || DRIVER(cuCtxGetLimit, &before, limit) != CUDA_SUCCESS) return DRIVER(cuCtxSetLimit, limit, value);
     struct gpu *gpu = context->gpu;

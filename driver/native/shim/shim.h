@@ -173,7 +173,6 @@ struct load {
     uint64_t card_free;
 };
 
-struct context *sliced_context(void);
 void catch_up(struct gpu *, uint64_t card_free);
 uint64_t card_free(struct context *);
 void show_loading(struct gpu *, int change);
@@ -204,11 +203,11 @@ bool may_have_room_soon(struct gpu *, uint64_t size, uint64_t *refused_at, uint6
         finish_load(load, refused);                                                                           \
         refused ? CUDA_ERROR_OUT_OF_MEMORY : loaded;                                                          \
     })
-#define LOAD(call, undo) LOAD_IN(sliced_context(), call, undo)
+#define LOAD(call, undo) LOAD_IN(sliced_context(NULL), call, undo)
 
 #define UNLOAD(call)                                                                                          \
     ({                                                                                                        \
-        struct context *where = exiting ? NULL : sliced_context();                                            \
+        struct context *where = exiting ? NULL : sliced_context(NULL);                                        \
         struct load load = {where, where ? card_free(where) : 0};                                             \
         CUresult unloaded = call;                                                                             \
         after_unload(load);                                                                                   \
@@ -227,6 +226,7 @@ void after_first_launch(struct context *, struct first_launch);
 /* contexts.c. With no context current, the result is one with no GPU, and the driver does the complaining. */
 CUresult context_of(CUstream, struct context **);
 struct context *known_context(CUcontext);
+struct context *sliced_context(CUstream);
 void contexts_after_fork(void);
 
 /* blocks.c */

@@ -5,8 +5,8 @@ _Atomic int captures;
 
 /* Returns with the GPU's flight_lock, and as a user of the lane; or else with NULL. */
 static struct lane *enter(CUstream stream, bool create) {
-    struct context *context;
-    if (!gpus || context_of(stream, &context) != CUDA_SUCCESS || !context->gpu) return NULL;
+    struct context *context = sliced_context(stream);
+    if (!context) return NULL;
     pthread_mutex_lock(&context->gpu->flight_lock);
     struct lane *lane = create || find_lane(context, stream) ? open_lane(context, stream) : NULL;
     if (!lane) pthread_mutex_unlock(&context->gpu->flight_lock);
@@ -106,7 +106,7 @@ struct synchronisation {
 };
 
 static struct synchronisation before_synchronising(struct context *context, CUstream stream) {
-    if (!context->gpu) return (struct synchronisation){0};
+    if (!context || !context->gpu) return (struct synchronisation){0};
     LOCKED(&context->gpu->flight_lock);
     return (struct synchronisation){context, stream, context->gpu->launches};
 }
@@ -126,34 +126,27 @@ static CUresult after_synchronising(struct synchronisation waited, CUresult resu
     return result;
 }
 
-static struct context *context_or_none(CUstream stream) {
-    static struct context none;
-    struct context *context;
-    return gpus && context_of(stream, &context) == CUDA_SUCCESS ? context : &none;
-}
-
 #define SYNCHRONISE(context, stream, call)                                                                    \
     ({                                                                                                        \
         struct synchronisation waited = before_synchronising(context, stream);                                \
         after_synchronising(waited, call);                                                                    \
     })
-#define SYNCHRONISE_STREAM(stream, call) SYNCHRONISE(context_or_none(stream), stream, call)
+#define SYNCHRONISE_STREAM(stream, call) SYNCHRONISE(sliced_context(stream), stream, call)
 
 TWINS(SYNCHRONISE_STREAM, cuStreamSynchronize, _ptsz, stream, (CUstream stream), (stream))
 
-CUresult cuCtxSynchronize(void) { return SYNCHRONISE(context_or_none(NULL), NULL, DRIVER(cuCtxSynchronize)); }
+CUresult cuCtxSynchronize(void) { return SYNCHRONISE(sliced_context(NULL), NULL, DRIVER(cuCtxSynchronize)); }
 
 CUresult cuCtxSynchronize_v2(CUcontext handle) {
-    struct context *context = handle ? known_context(handle) : NULL;
-    if (handle && !context) return DRIVER(cuCtxSynchronize_v2, handle);
-    return SYNCHRONISE(context ?: context_or_none(NULL), NULL, DRIVER(cuCtxSynchronize_v2, handle));
+    return SYNCHRONISE(handle ? known_context(handle) : sliced_context(NULL), NULL, DRIVER(cuCtxSynchronize_v2, handle));
 }
 
 /* We do not know which work the event followed, so the watcher is sent to look. */
 CUresult cuEventSynchronize(CUevent event) {
     TRY(DRIVER(cuEventSynchronize, event));
-    struct gpu *gpu = context_or_none(NULL)->gpu;
-    if (!gpu) return CUDA_SUCCESS;
+    struct context *context = sliced_context(NULL);
+    if (!context) return CUDA_SUCCESS;
+    struct gpu *gpu = context->gpu;
     {
         LOCKED(&gpu->flight_lock);
         if (gpu->running) wake_watcher(gpu);

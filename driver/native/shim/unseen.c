@@ -15,11 +15,6 @@
 #define KILLED 137
 #define TOLERANCE (128 * MIB) /* With an overdraft below this, code that is loaded already may still be used. */
 
-struct context *sliced_context(void) {
-    struct context *context;
-    return gpus && context_of(NULL, &context) == CUDA_SUCCESS && context->gpu ? context : NULL;
-}
-
 uint64_t card_free(struct context *context) {
     size_t unused = 0, total;
     if (DRIVER(cuCtxPushCurrent_v2, context->handle) != CUDA_SUCCESS) return 0;
@@ -79,7 +74,7 @@ void after_unload(struct load load) {
 
 /* How much of our slice, `size` included, the card does not have free. With no context to ask, a byte. */
 static uint64_t shortfall(struct gpu *gpu, uint64_t size) {
-    struct context *context = sliced_context();
+    struct context *context = sliced_context(NULL);
     return context && context->gpu == gpu ? less(slice_free(gpu) + size, card_free(context)) : 1;
 }
 
