@@ -28,6 +28,15 @@ RANK_WEIGHTS = f"{DRIVER}/rank-weights"
 TOTAL_COMPUTE = f"{DRIVER}/total-compute"
 TOTAL_CPU = f"{DRIVER}/total-cpu"
 REBALANCE = f"{DRIVER}/rebalance"
+# On a gang's pods: a topology level, by its node label.
+REQUIRED_TOPOLOGY = f"{DRIVER}/required-topology"
+PREFERRED_TOPOLOGY = f"{DRIVER}/preferred-topology"
+# On a pod, as annotations that ask for a slice with no template.
+SLICE_MEMORY = f"{DRIVER}/memory"
+SLICE_COMPUTE = f"{DRIVER}/compute"
+SLICE_COMPUTE_LIMIT = f"{DRIVER}/compute-limit"
+SLICE_CLASS = f"{DRIVER}/class"
+SLICE_CONTAINER = f"{DRIVER}/container"
 # On a ResourceClaim or a pod, as an annotation.
 RESIZE = f"{DRIVER}/resize"
 # On a rank, as an annotation that the controller writes: what became of the last rebalancing.
