@@ -1,20 +1,20 @@
-"""Follows each gang: queues it once whole, follows its losses, and ends a partial one."""
+"""Counts the members of each gang, and reviews a gang whenever one of them changes."""
 
 import logging
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
 
 from gpuslice.api.allocations import is_usable_on
 from gpuslice.api.core import Pod
-from gpuslice.api.errors import BadInput
 from gpuslice.api.meta import Object
 from gpuslice.api.names import GANG_SIZE, QUEUE, RELEASED
 from gpuslice.api.owners import is_rolling_out
-from gpuslice.api.pod_options import GangApi, GangId, PodOptions, gang_of, read_pod_options
+from gpuslice.api.pod_options import GangApi, GangId, gang_of
 from gpuslice.controller.binder import Binder
 from gpuslice.controller.evictor import Evictor
 from gpuslice.controller.failures.lost_members import Losses, LossReviewer, LostMember
+from gpuslice.controller.gangs.messages import MAX_EXTRAS_QUEUED, behind_other_members, incomplete
+from gpuslice.controller.gangs.tracked import TrackedGang, is_not_ours, stated_options
 from gpuslice.controller.informers import Informers, Work
 from gpuslice.controller.pod_sync import PodClaims, PodSyncer
 from gpuslice.controller.pods import PendingPods
@@ -28,7 +28,6 @@ from gpuslice.scheduling.gang.membership import (
     ScheduledMember,
     agree,
     gang_status,
-    how_to_add_members,
 )
 from gpuslice.scheduling.outcomes import InvalidReason
 from gpuslice.scheduling.reasons import INTERNAL_ERROR, Reason, Status
@@ -42,29 +41,6 @@ _QUIET, _MAX_SILENCE = 1.0, 10.0
 _GRACE = 10.0
 # Between two attempts to evict a gang.
 _RETRY = 10.0
-# Of the members beyond a gang's size. Each that starts or ends has all of these queued again.
-_MAX_EXTRAS_QUEUED = 32
-
-
-@dataclass(slots=True)
-class _Gang:
-    id: GangId
-    since: float
-    losses: Losses
-    members: dict[str, Pod] = field(default_factory=dict)
-    """By key, all members that are not being deleted."""
-    sizes: dict[str, int] = field(default_factory=dict)
-    min_sizes: dict[str, int] = field(default_factory=dict)
-    scheduled: dict[str, ScheduledMember] = field(default_factory=dict)
-    queued: set[str | GangId] = field(default_factory=set)
-    changed_at: float = 0
-    unreported_since: float | None = None
-    partial_since: float | None = None
-    timed_out_at: float = 0
-
-    @property
-    def has_gpus(self) -> bool:
-        return any(each.claims for each in self.scheduled.values())
 
 
 class GangTracker:
@@ -84,8 +60,8 @@ class GangTracker:
         self._informers, self._cache, self._pods, self._binder = informers, cache, pods, binder
         self._evictor, self._syncer, self._work, self._clock = evictor, syncer, work, clock
         self._losses = LossReviewer(informers, cache, syncer.health, evictor, syncer.events, work)
-        self._gangs: dict[GangId, _Gang] = {}
-        self._gang_of: dict[str, _Gang] = {}
+        self._gangs: dict[GangId, TrackedGang] = {}
+        self._gang_of: dict[str, TrackedGang] = {}
         self._succeeded: defaultdict[GangId, dict[str, Object]] = defaultdict(dict)
 
     def pod_succeeded(self, old: Object | None, new: Object | None) -> None:
@@ -157,9 +133,9 @@ class GangTracker:
             gang.changed_at = now
             self._work.add(Work.GANG, gang.id)
         if pod and name:
-            gang = self._gang_of[key] = self._gangs.setdefault(name, _Gang(name, now, Losses(name)))
+            gang = self._gang_of[key] = self._gangs.setdefault(name, TrackedGang(name, now, Losses(name)))
             gang.members[key], gang.changed_at = pod, now
-            options = _stated_options(pod)
+            options = stated_options(pod)
             if options.gang_size:
                 gang.sizes[key] = options.gang_size
             if options.gang_min_size:
@@ -182,11 +158,11 @@ class GangTracker:
         has_all = len(claims) == len(named.ours) and all(is_usable_on(claim, node) for claim in claims)
         return ScheduledMember(pod, node, tuple(claims)) if has_all else None
 
-    def _ready(self, gang: _Gang) -> list[Member]:
+    def _ready(self, gang: TrackedGang) -> list[Member]:
         states = (self._pods.states.get(key) for key in gang.members if key not in gang.scheduled)
         return [state.member for state in states if state and state.member]
 
-    def _review(self, gang: _Gang, now: float) -> None:
+    def _review(self, gang: TrackedGang, now: float) -> None:
         ready = self._ready(gang)
         size = self._size(gang, ready, now)
         scheduled, succeeded = [e.pod for e in gang.scheduled.values()], self._succeeded.get(gang.id, {})
@@ -198,8 +174,8 @@ class GangTracker:
         self._losses.keep_rooms(gang.losses, count.lacking if gang.has_gpus else 0, now)
         self._losses.end_if_broken(gang.losses, count, gang.members.values(), now)
         self._time_out_if_partial(gang, count, now)
-        problem = _incomplete(gang, count) if isinstance(size, int) else size
-        if _is_not_ours(gang, ready) and (problem is None or self._waited(gang, gang.since + _GRACE, now)):
+        problem = incomplete(gang, count) if isinstance(size, int) else size
+        if is_not_ours(gang, ready) and (problem is None or self._waited(gang, gang.since + _GRACE, now)):
             self._set_queued(gang, {})
             for state in self._pods.of([each.pod for each in ready]):
                 self._binder.ungate(state)
@@ -213,18 +189,18 @@ class GangTracker:
             del self._gangs[gang.id]
             self._work.forget(Work.GANG, gang.id)
 
-    def _enqueue(self, gang: _Gang, count: GangStatus) -> None:
+    def _enqueue(self, gang: TrackedGang, count: GangStatus) -> None:
         batches = count.batches()
         # Volcano makes a group of one of any Deployment, whose replicas may well share a GPU.
         scheduled = count.scheduled if count.size > 1 else ()
-        most = _MAX_EXTRAS_QUEUED if scheduled else len(batches)
+        most = MAX_EXTRAS_QUEUED if scheduled else len(batches)
         queued = {gang.id if count.together else b[0].pod.key: b for b in batches[:most]}
         self._set_queued(gang, queued, scheduled, lost=bool(count.lacking) and gang.has_gpus)
         keys = {each.pod.key for batch in queued.values() for each in batch}
         if extras := self._pods.of([each.pod for each in count.ready if each.pod.key not in keys]):
-            self._syncer.keep_waiting(extras, _behind_other_members(gang, count))
+            self._syncer.keep_waiting(extras, behind_other_members(gang, count))
 
-    def _size(self, gang: _Gang, ready: Sequence[Member], now: float) -> int | Status:
+    def _size(self, gang: TrackedGang, ready: Sequence[Member], now: float) -> int | Status:
         queues = {each.pod.key: each.queue for each in ready if each.options.queue}
         for key, stated in ((QUEUE, queues), (GANG_SIZE, gang.sizes)):
             values = set(stated.values())
@@ -247,7 +223,7 @@ class GangTracker:
             return Status(InvalidReason.BAD_GANG, message)
         return size
 
-    def _report(self, gang: _Gang, count: GangStatus, status: Status, now: float) -> None:
+    def _report(self, gang: TrackedGang, count: GangStatus, status: Status, now: float) -> None:
         gang.unreported_since = gang.unreported_since or now
         if not self._waited(gang, min(gang.changed_at + _QUIET, gang.unreported_since + _MAX_SILENCE), now):
             return
@@ -263,7 +239,7 @@ class GangTracker:
 
     def _set_queued(
         self,
-        gang: _Gang,
+        gang: TrackedGang,
         batches: Mapping[str | GangId, Sequence[Member]],
         scheduled: Sequence[Pod] = (),
         *,
@@ -279,7 +255,7 @@ class GangTracker:
             self._pods.enqueue(who, members, scheduled, lost=lost)
         gang.queued = set(batches)
 
-    def _time_out_if_partial(self, gang: _Gang, count: GangStatus, now: float) -> None:
+    def _time_out_if_partial(self, gang: TrackedGang, count: GangStatus, now: float) -> None:
         """Evicts a gang that stays partly bound while it waits for a member that it cannot do without."""
         bound = sum(bool(each.pod.spec.node_name) for each in gang.scheduled.values())
         without_gpus = not any(pod.spec.resource_claims for pod in gang.members.values())
@@ -303,47 +279,8 @@ class GangTracker:
             )
             self._evictor.evict(list(gang.members.values()), status, despite_budgets=overdue)
 
-    def _waited(self, gang: _Gang, until: float, now: float) -> bool:
+    def _waited(self, gang: TrackedGang, until: float, now: float) -> bool:
         """Returns whether the time has come. If it has not, the gang is reviewed again then."""
         if now < until:
             self._work.add_at(until, Work.GANG, gang.id)
         return now >= until
-
-
-def _is_not_ours(gang: _Gang, ready: Sequence[Member]) -> bool:
-    """Returns whether it is another scheduler's group, in which no GPU is to be seen."""
-    if gang.id.dialect is GangApi.GPUSLICE or gang.has_gpus or any(each.claims for each in ready):
-        return False
-    known = {each.pod.key for each in ready}.union(gang.scheduled)
-    return not any(pod.spec.resource_claims for key, pod in gang.members.items() if key not in known)
-
-
-def _incomplete(gang: _Gang, count: GangStatus) -> Status | None:
-    if not count.missing:
-        return None
-    absent = max(0, count.size - count.succeeded - len(gang.members))
-    message = f"{gang.id} lacks {absent} of" if absent else f"{gang.id} has all"
-    message += f" its {count.size} members."
-    if unready := count.missing - absent:
-        message += f" Waiting for a claim, another scheduling gate or a fix (see their events): {unready}."
-    if absent and (advice := how_to_add_members(gang.members.values(), count.size)):
-        message += f" {advice}"
-    message += "" if gang.has_gpus else " It takes no GPU until all are ready."
-    return Status(Reason.GANG_INCOMPLETE, message, exact=True)
-
-
-def _behind_other_members(gang: _Gang, count: GangStatus) -> Status:
-    if not count.together:
-        message = f"{gang.id} is running, and {_MAX_EXTRAS_QUEUED} other members are queued before it."
-        return Status(Reason.BEHIND_OTHERS, message)
-    message = f"it is beyond the size of {gang.id}, and follows once {count.size} other members have started."
-    if is_rolling_out(gang.members.values()):
-        message += " If they are of a revision that cannot start, set the Deployment's maxSurge to 100%."
-    return Status(Reason.BEHIND_OTHERS, message, exact=True)
-
-
-def _stated_options(pod: Pod) -> PodOptions:
-    try:
-        return read_pod_options(pod)
-    except BadInput:  # A pending pod is told so itself.
-        return PodOptions()

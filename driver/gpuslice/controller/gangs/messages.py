@@ -1,0 +1,36 @@
+"""Tells a gang's members why they wait."""
+
+from gpuslice.api.owners import is_rolling_out
+from gpuslice.controller.gangs.tracked import TrackedGang
+from gpuslice.scheduling.gang.membership import (
+    GangStatus,
+    how_to_add_members,
+)
+from gpuslice.scheduling.reasons import Reason, Status
+
+# Of the members beyond a gang's size. Each that starts or ends has all of these queued again.
+MAX_EXTRAS_QUEUED = 32
+
+
+def incomplete(gang: TrackedGang, count: GangStatus) -> Status | None:
+    if not count.missing:
+        return None
+    absent = max(0, count.size - count.succeeded - len(gang.members))
+    message = f"{gang.id} lacks {absent} of" if absent else f"{gang.id} has all"
+    message += f" its {count.size} members."
+    if unready := count.missing - absent:
+        message += f" Waiting for a claim, another scheduling gate or a fix (see their events): {unready}."
+    if absent and (advice := how_to_add_members(gang.members.values(), count.size)):
+        message += f" {advice}"
+    message += "" if gang.has_gpus else " It takes no GPU until all are ready."
+    return Status(Reason.GANG_INCOMPLETE, message, exact=True)
+
+
+def behind_other_members(gang: TrackedGang, count: GangStatus) -> Status:
+    if not count.together:
+        message = f"{gang.id} is running, and {MAX_EXTRAS_QUEUED} other members are queued before it."
+        return Status(Reason.BEHIND_OTHERS, message)
+    message = f"it is beyond the size of {gang.id}, and follows once {count.size} other members have started."
+    if is_rolling_out(gang.members.values()):
+        message += " If they are of a revision that cannot start, set the Deployment's maxSurge to 100%."
+    return Status(Reason.BEHIND_OTHERS, message, exact=True)
