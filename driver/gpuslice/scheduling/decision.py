@@ -149,6 +149,8 @@ class CacheChanges:
 
     events: ClusterEvent = field(default=ClusterEvent(0))
     runs: list[RunChange] = field(default_factory=list)
+    charges: list[tuple[AdmittedWorkload | None, AdmittedWorkload | None]] = field(default_factory=list)
+    """Each admitted workload with claims that has come, changed or gone, as it was and as it is."""
     namespaces: set[str] = field(default_factory=set)
     """The namespaces that may now use other queues than before."""
     errors: list[tuple[str, Exception]] = field(default_factory=list)

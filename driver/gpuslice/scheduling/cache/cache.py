@@ -352,6 +352,8 @@ class Cache:
         assert either is not None
         for each in filter(None, (old, new)):
             self.eviction_order.workload_changed(each)
+        if either.running.claims or (old and old.running.claims):
+            self._changes.charges.append((old, new))
         try:
             if self.movable.update(either.key, new) and old:
                 self.notify(ClusterEvent.DEVICE_FREED)  # It has just been marked movable.
