@@ -135,6 +135,7 @@ class ExtendedClaim(Struct, frozen=True, kw_only=True):
 class PodStatus(Struct, frozen=True, kw_only=True):
     phase: str = "Pending"
     start_time: str | None = None
+    pod_ip: str = field(default="", name="podIP")
     conditions: tuple[Condition, ...] = ()
     nominated_node_name: str = ""
     resource_claim_statuses: tuple[PodClaim, ...] = ()

@@ -33,6 +33,7 @@ from gpuslice.kube import kinds
 from gpuslice.kube.clock import Clock
 from gpuslice.scheduling.cache.cache import Cache
 from gpuslice.scheduling.cluster.pools import apply_taint_rules
+from gpuslice.scheduling.decision import CacheChanges
 from gpuslice.scheduling.queue.queue import Queue
 from gpuslice.scheduling.reasons import ClusterEvent
 
@@ -65,6 +66,7 @@ class EventHandlers:
     gangs: GangTracker
     garbage: gc.GarbageCollector
     clock: Clock
+    on_changes: Callable[[CacheChanges], None] = lambda changes: None
 
     def __post_init__(self) -> None:
         self.last_yield = 0.0
@@ -122,6 +124,7 @@ class EventHandlers:
         changes = self.cache.take_changes()
         self.queue.follow(changes, self.clock.now())
         self.nominator.follow(changes.events)
+        self.on_changes(changes)
         for name, error in changes.errors:
             log.error("could not account for %s", name, exc_info=error)
         if changes.namespaces:

@@ -96,7 +96,8 @@ class Informers:
         self.classes = self._watch(kinds.CLASSES)
         self.slices = self._watch(kinds.SLICES)
         self.nodes = self._watch(kinds.NODES)
-        for kind in (kinds.NAMESPACES, kinds.BUDGETS, *kinds.STORAGE):
+        self.namespaces = self._watch(kinds.NAMESPACES)
+        for kind in (kinds.BUDGETS, *kinds.STORAGE):
             self._watch(kind)
 
     async def start(self, tasks: asyncio.TaskGroup) -> None:
