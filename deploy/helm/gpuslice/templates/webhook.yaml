@@ -69,10 +69,12 @@ webhooks:
     expression: oldObject == null || 'gpuslice.dev/converted' in oldObject.metadata.?labels.orValue({})
   - name: asks-for-a-gpu
     expression: >-
+      object.metadata.?annotations.orValue({}).exists(name,
+        name.matches('^(gpu-fraction|gpu-memory|nvidia[.]com/container[.].+[.]gpu-memory[.](request|limit))$')) ||
       [object.spec.?initContainers, object.spec.?containers].exists(list, list.orValue([]).exists(container,
         [container.?resources.?limits.orValue({}), container.?resources.?requests.orValue({})].exists(amounts,
-          amounts.exists(name, name.startsWith('nvidia.com/') && string(amounts[name]) != '0' &&
-            name.matches('^nvidia[.]com/(gpu|gpu[.]shared|gpumem|gpumem-percentage|gpucores|mig-.+)$')))))
+          amounts.exists(name, name.contains('/') && string(amounts[name]) != '0' &&
+            name.matches('^(nvidia[.]com/(gpu|gpu[.]shared|gpumem|gpumem-percentage|gpucores|mig-.+)|volcano[.]sh/(vgpu-(number|memory|memory-percentage|cores)|gpu-(number|memory)))$')))))
 # It changes and refuses nothing. It is defined here so that there is one configuration to trust and to remove.
 - name: warn.gpuslice.dev
   admissionReviewVersions: [v1]

@@ -1,31 +1,32 @@
-"""Finds the pods and pod templates in a document of any kind, converts them, and notes what it must leave."""
+"""Converts the pods, pod templates and claims in a document of any kind, and notes what it must leave."""
 
-import re
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 from gpuslice.api.errors import BadInput
-from gpuslice.api.names import CONVERT
 from gpuslice.cel.errors import shown
 from gpuslice.commands.check.documents import MAX_DEPTH, too_deep
-from gpuslice.manifests.conversion import extended_resources
-from gpuslice.manifests.conversion.extended_resources import mapping
+from gpuslice.commands.convert import dependents
+from gpuslice.commands.convert.claims import CLAIM_KINDS, convert_claim, convert_class
+from gpuslice.commands.convert.leftovers import leftovers
+from gpuslice.commands.convert.paths import Path, edited, spell
+from gpuslice.manifests.conversion import fractions, schedulers
+from gpuslice.manifests.conversion.errors import Unconvertible
+from gpuslice.manifests.conversion.extended_resources import amounts_of, mapping
 from gpuslice.manifests.conversion.gpu_request import template
-from gpuslice.manifests.conversion.pods import Options, convert_pod
+from gpuslice.manifests.conversion.nvidia_claims import NVIDIA_DRIVER, classes_for
+from gpuslice.manifests.conversion.pods import Options, asks_for_gpus, containers_of, convert_pod
 
 _BUILT_IN = ("v1", "apps/v1", "batch/v1")
 _RAY_GROUPS = ("headGroupSpec", "workerGroupSpecs")
-_OTHER_SHARING_RESOURCES = re.compile(r"volcano\.sh/v?gpu-.+|aliyun\.com/gpu-.+|koordinator\.sh/gpu.*")
-_QUOTAS = ("ResourceQuota", "LimitRange", "ClusterQueue", "Queue", "ElasticQuota")
-# Their keys may be spelt like a resource, as the node label nvidia.com/mig-1g.10gb.count is.
-_LABELS = ("labels", "annotations", "matchLabels", "nodeSelector", "nodeLabels")
-
-_Path = tuple[str | int, ...]
+_MOST_LEFT = 20
 
 
 @dataclass(slots=True)
 class Finding:
-    """The result of converting one object that names a GPU resource."""
+    """The result of converting one object that asks for GPUs."""
 
     origin: str
     kind: str
@@ -34,14 +35,39 @@ class Finding:
     templates: dict[str, dict[str, Any]] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
     left: list[str] = field(default_factory=list)
-    """The places that still name such a resource, each with the reason."""
+    """The places that still ask in an old way, each with the reason."""
 
     def __str__(self) -> str:
         subject = f"{self.kind} {self.namespace}{'/' * bool(self.namespace)}{self.name}".strip()
         return f"{self.origin}: {subject}" if subject else self.origin
 
+    def warn(self, notes: Iterable[str]) -> None:
+        self.warnings = list(dict.fromkeys([*self.warnings, *notes]))
 
-def convert_document(data: Any, origin: str, options: Options) -> tuple[Any, list[Finding]]:
+
+@dataclass(frozen=True, slots=True)
+class Moved:
+    """The classes and claims that move from NVIDIA's DRA driver, which matters to objects that name them."""
+
+    classes: Mapping[str, str]
+    claims: frozenset[str]
+
+    @classmethod
+    def among(cls, documents: Iterable[Any], options: Options) -> "Moved":
+        objects = [each for data in documents for each in objects_among(data, {})]
+        classes, claims = classes_for(options.device_class), set()
+        for item in (each for each in objects if each.get("kind") == "DeviceClass"):
+            with suppress(Unconvertible):
+                if convert_class(item):
+                    classes[_name(item)] = _name(item)
+        for item in (each for each in objects if each.get("kind") in CLAIM_KINDS):
+            with suppress(Unconvertible):
+                if convert_claim(item, classes):
+                    claims.add(_name(item))
+        return cls(classes, frozenset(claims))
+
+
+def convert_document(data: Any, origin: str, options: Options, moved: Moved) -> tuple[Any, list[Finding]]:
     """Returns the converted document and its findings, and leaves `data` as it was. Raises `BadInput`."""
     if not isinstance(data, dict | list):
         raise BadInput(f"{origin}: {shown(data)} is not a Kubernetes object: give manifests, in YAML or JSON")
@@ -55,94 +81,158 @@ def convert_document(data: Any, origin: str, options: Options) -> tuple[Any, lis
         if not isinstance(item, dict):
             return item
         typed = implied | item
-        kind, version = str(typed.get("kind") or ""), typed.get("apiVersion")
-        if kind.endswith("List") and "items" in item:
-            implied = {"kind": kind.removesuffix("List"), "apiVersion": version}
-            return item | {"items": convert(item["items"], implied, depth + 1)}
-        metadata = mapping(item, "metadata")
-        name = str(metadata.get("name") or metadata.get("generateName") or "")
-        finding = Finding(origin, kind, name, str(metadata.get("namespace") or ""))
-        converted = _Walk(finding, options).visit(item, ())
-        if finding.templates and version not in _BUILT_IN:
-            finding.warnings.append(
-                "its CRD must allow resourceClaims: try it with kubectl apply --dry-run=server"
-            )
-        findings.extend([finding] if converted != item or finding.left else [])
+        if of_items := _implied(typed):
+            return item | {"items": convert(item["items"], of_items, depth + 1)}
+        namespace = str(mapping(item, "metadata").get("namespace") or "")
+        finding = Finding(origin, str(typed.get("kind") or ""), _name(item), namespace)
+        converted = _Conversion(typed, finding, options, moved).run(item)
+        findings.extend([finding] if converted != item or finding.left or finding.warnings else [])
         return converted
 
     return convert(data, {}, 0), findings
 
 
-@dataclass(frozen=True, slots=True)
-class _Walk:
+def _implied(item: dict[str, Any]) -> dict[str, Any]:
+    """Returns what the items of a list need not repeat, or nothing if this is no list."""
+    kind = str(item.get("kind") or "")
+    is_list = kind.endswith("List") and "items" in item
+    return {"kind": kind.removesuffix("List"), "apiVersion": item.get("apiVersion")} if is_list else {}
+
+
+def objects_among(data: Any, implied: dict[str, Any], depth: int = 0) -> Iterator[dict[str, Any]]:
+    """Yields the objects in a document, whether or not they have a kind, as a chart's values do not."""
+    if isinstance(data, list) and depth <= MAX_DEPTH:
+        for each in data:
+            yield from objects_among(each, implied, depth + 1)
+    elif isinstance(data, dict) and depth <= MAX_DEPTH:
+        of_items = _implied(implied | data)
+        yield from objects_among(data["items"], of_items, depth + 1) if of_items else [implied | data]
+
+
+def _name(item: dict[str, Any]) -> str:
+    metadata = mapping(item, "metadata")
+    return str(metadata.get("name") or metadata.get("generateName") or "")
+
+
+@dataclass(slots=True)
+class _Conversion:
+    """Converts one object. `typed` is that object, with the kind and version that its list implies."""
+
+    typed: dict[str, Any]
     finding: Finding
     options: Options
+    moved: Moved
+    _refused: list[Path] = field(default_factory=list)
+    _has_moved: bool = False
 
-    def visit(self, value: Any, path: _Path) -> Any:
-        if len(path) > MAX_DEPTH:
-            raise too_deep(self.finding.origin)
-        if isinstance(value, list):
-            return [self.visit(item, (*path, at)) for at, item in enumerate(value)]
-        if not isinstance(value, dict) or path in (("status",), ("metadata",)):
-            return value
-        if path and path[-1] in _LABELS:
-            return value
-        # A custom resource's own `spec.containers` need not stand in a PodSpec, which alone has claims.
-        if self.finding.kind and (path or self.finding.kind == "Pod") and _is_pod(value):
-            value = self._convert(value, path)
-        self._note_leftovers(value, path)
-        visited = {key: self.visit(item, (*path, key)) for key, item in value.items()}
-        is_ray = any(key in _RAY_GROUPS for key in path[-2:]) and visited != value
-        return self._set_ray_gpu_count(value, visited) if is_ray and "template" in value else visited
-
-    def _convert(self, pod: dict[str, Any], path: _Path) -> dict[str, Any]:
+    def run(self, item: dict[str, Any]) -> dict[str, Any]:
         finding = self.finding
+        result = edited(item, self._convert, finding.origin)
+        if self._has_moved:
+            result = edited(result, self._follow, finding.origin)
+            if (self.typed.get("apiVersion"), finding.kind) == ("batch/v1", "Job"):
+                result, notes = dependents.with_kai_gang(result)
+                finding.warn(notes)
+            if str(self.typed.get("apiVersion")).startswith("batch.volcano.sh/"):
+                finding.warn(
+                    schedulers.scheduler_notes({"schedulerName": "volcano"} | mapping(result, "spec"))
+                )
+            finding.warn(schedulers.mark_notes(result.get("metadata"), self.options.device_class))
+        if finding.templates and self.typed.get("apiVersion") not in _BUILT_IN:
+            finding.warn(["its CRD must allow resourceClaims: try it with kubectl apply --dry-run=server"])
+        finding.left += leftovers(self.typed | result, finding.kind, self._refused) if result else ()
+        if (more := len(finding.left) - _MOST_LEFT) > 1:
+            finding.left[_MOST_LEFT:] = [f"{more} more places ask for GPUs"]
+        return dict(result)
+
+    def _convert(self, value: dict[str, Any], path: Path) -> dict[str, Any]:
+        if any(path[: len(each)] == each for each in self._refused[-1:]):
+            return value
+        # Claims may also stand inside another object, such as a template of manifests.
+        typed = value if path else self.typed
+        is_ray = any(key in _RAY_GROUPS for key in path[-2:]) and self._is_pod(value.get("template"), path)
         try:
-            converted = convert_pod(pod, finding.name or finding.kind, self.options)
+            if typed.get("kind") in (*CLAIM_KINDS, "DeviceClass"):
+                return self._convert_dra(value, typed)
+            if is_ray:
+                pod = self._convert(value["template"], (*path, "template"))
+                if pod != value["template"]:
+                    return dependents.with_ray_gpu_count(value["template"], value | {"template": pod})
+            elif self._is_pod(value, path):
+                return self._convert_pod(value)
+        except Unconvertible as error:
+            self._refused.append(path)
+            self.finding.left.append(f"{_asked(value)} stays{f' in {spell(path)}' * bool(path)}: {error}")
         except BadInput as error:
-            raise BadInput(f"{finding}: {f'{_spell(path)}: ' * bool(path)}{error}") from None
+            if is_ray:
+                raise
+            raise BadInput(f"{self.finding}: {f'{spell(path)}: ' * bool(path)}{error}") from None
+        return value
+
+    def _convert_dra(self, value: dict[str, Any], typed: dict[str, Any]) -> dict[str, Any]:
+        is_class = typed["kind"] == "DeviceClass"
+        converted = convert_class(typed) if is_class else convert_claim(typed, self.moved.classes)
         if converted is None:
+            return value
+        changes, notes = converted
+        self.finding.warn(notes)
+        return value | changes
+
+    def _convert_pod(self, pod: dict[str, Any]) -> dict[str, Any]:
+        finding = self.finding
+        if asks_for_gpus(pod):
+            dependents.check_convertible(self.typed, finding.kind)
+        # Volcano may hold the other pods of a custom resource until this one is scheduled too.
+        is_custom = self.typed.get("apiVersion") not in _BUILT_IN
+        keep_volcano = is_custom or schedulers.uses_volcano(self.typed.get("metadata"))
+        converted = convert_pod(pod, finding.name or finding.kind, self.options, keep_volcano=keep_volcano)
+        if converted is None:
+            self._has_moved |= any(each in self.moved.claims for each in _claims_named(pod))
             return pod
+        schedulers.check_admissible(self.typed.get("metadata"), converted.requests.values())
         where = {"namespace": finding.namespace} if finding.namespace else {}
         for name, request in converted.requests.items():
             finding.templates[name] = template({"name": name} | where, request, self.options.device_class)
-        finding.warnings += (note for note in converted.notes if note not in finding.warnings)
-        return converted.pod
+        tolerating, notes = dependents.with_toleration(pod, converted.pod)
+        finding.warn((*converted.notes, *notes))
+        self._has_moved = True
+        return tolerating
 
-    def _note_leftovers(self, value: dict[str, Any], path: _Path) -> None:
-        quota = self.finding.kind in _QUOTAS
-        names = [
-            key.removeprefix("requests.") for key, amount in value.items() if amount not in (0, "0", None)
-        ]
-        names += [str(value.get("name"))] if quota else []  # As Kueue writes them.
-        if name := next(filter(extended_resources.is_converted, names), None):
-            fix = (
-                "it no longer counts converted pods, so set a GPUQueue's limit"
-                if quota
-                else f"that is not a container of a pod template, so label the namespace {CONVERT}=true"
+    def _follow(self, value: dict[str, Any], path: Path) -> dict[str, Any]:
+        """Takes the object's other pods from the old scheduler too, where they would wait for their gang."""
+        if path in self._refused:
+            return value
+        if self._is_pod(value, path):
+            value, notes = schedulers.without_scheduler(value)
+            self.finding.warn(
+                (*notes, *schedulers.mark_notes(value.get("metadata"), self.options.device_class))
             )
-            self.finding.left.append(f"{name[:80]} stays in {_spell(path)}: {fix}")
-        elif name := next(filter(_OTHER_SHARING_RESOURCES.fullmatch, names), None):
-            self.finding.left.append(f"{name[:80]} stays in {_spell(path)}: write its claim by hand")
+        elif "containers" not in value and isinstance(value.get("schedulerName"), str):
+            self.finding.warn(schedulers.scheduler_notes(value))
+        return value
 
-    def _set_ray_gpu_count(self, before: dict[str, Any], group: dict[str, Any]) -> dict[str, Any]:
-        """Sets a Ray group's `num-gpus`, which KubeRay otherwise takes from the first container's limits."""
-        containers = mapping(before["template"], "spec").get("containers")
-        first = containers[0] if isinstance(containers, list) and containers else None
-        reading = extended_resources.read_container(first, {}, 0)
-        parameters = mapping(group, "rayStartParams")
-        if not reading or not reading.requests or "num-gpus" in parameters:
-            return group
-        return group | {
-            "rayStartParams": parameters | {"num-gpus": str(sum(each.count for each in reading.requests))}
-        }
+    def _is_pod(self, value: Any, path: Path) -> bool:
+        """Returns whether this is a pod or a pod template. A patch may have only init containers."""
+        # A custom resource's own `spec.containers` need not stand in a PodSpec, which alone has claims.
+        if not self.finding.kind or not (path or self.finding.kind == "Pod"):
+            return False
+        spec = mapping(value, "spec")
+        return any(isinstance(spec.get(key), list) for key in ("containers", "initContainers"))
 
 
-def _is_pod(value: dict[str, Any]) -> bool:
-    """Returns whether this is a pod or a pod template. A patch may have only init containers."""
-    spec = mapping(value, "spec")
-    return any(isinstance(spec.get(key), list) for key in ("containers", "initContainers"))
+def _claims_named(pod: dict[str, Any]) -> Iterator[str]:
+    entries = mapping(pod, "spec").get("resourceClaims")
+    for entry in entries if isinstance(entries, list) else ():
+        if isinstance(entry, dict):
+            yield str(entry.get("resourceClaimTemplateName") or entry.get("resourceClaimName"))
 
 
-def _spell(path: _Path) -> str:
-    return "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in path)[1:][:300] or "it"
+def _asked(value: dict[str, Any]) -> str:
+    """Returns the name by which a pod, a claim or a class asks for GPUs."""
+    names = fractions.asked_in(mapping(value.get("metadata"), "annotations"))
+    with suppress(BadInput):
+        names[:0] = (
+            name for each in containers_of(value) for name, count in amounts_of(each).items() if count
+        )
+    is_pod = bool(mapping(value, "spec").keys() & {"containers", "initContainers"})
+    return names[0][:120] if names else "its GPU request" if is_pod else NVIDIA_DRIVER

@@ -10,13 +10,14 @@ from typing import Any
 
 import yaml
 
-from gpuslice.commands.check.documents import Document, Written, key_text
+from gpuslice.commands.check.documents import Document, Written, key_text, unquoted
 from gpuslice.commands.convert.yaml_style import Style, flow, is_nested
 
 _MERGE = "<<"
 _COMMENT = re.compile(r"(?<!\S)#[^\r\n]*")
 _DASH = re.compile(r"(?:\A|\n *)(-)\s")
 _BLANK_LINE = re.compile(r"\n[ \t\r]*(?=\n)")
+_WORD = re.compile(r"[A-Za-z][\w.]*")
 _LONGEST_FLOW = 60
 
 _Span = tuple[Written, Written]  # A mapping's key and value, or a sequence's item twice.
@@ -26,7 +27,7 @@ class Splicer:
     """Edits the text of YAML documents, which ends with a newline.
 
     Give it every document in order, because an edit under an anchor changes what its aliases mean. It removes
-    and adds the keys of mappings, and adds to the end of sequences.
+    and adds the keys of mappings, adds to the end of sequences, and writes a shortened sequence afresh.
     """
 
     def __init__(self, text: str) -> None:
@@ -69,7 +70,8 @@ class Splicer:
             return
         if isinstance(node.event, yaml.ScalarEvent):
             if node.value != wanted:
-                self._write_out(node, wanted, parent)
+                if not self._replace_words(node, wanted):
+                    self._write_out(node, wanted, parent)
                 self._forget(node)
                 return
         elif isinstance(node.value, dict):
@@ -85,21 +87,22 @@ class Splicer:
         spans = list(zip(node.parts[::2], node.parts[1::2], strict=True))
         own = {key_text(key.value) for key, _ in spans} - {_MERGE}
         merged: dict[str, Any] = {}
-        gone = set()
+        gone, afresh = set(), set()
         for at, (key, value) in enumerate(spans):
             name = key_text(key.value)
             if name == _MERGE and (inherited := self._inherit(value, wanted, own)) is not None:
                 merged = inherited | merged
-            elif name != _MERGE and name in wanted:
+            elif name != _MERGE and name in wanted and not _is_shortened(value, wanted[name]):
                 self._edit(key, key.value, None)
                 self._edit(value, wanted[name], None if node.event.flow_style else key)
             else:
                 gone.add(at)
+                afresh |= {name} & wanted.keys()
                 self._forget(key, value)
         added = {
             name: value
             for name, value in wanted.items()
-            if name not in own and (name not in merged or merged[name] != value)
+            if name in afresh or (name not in own and (name not in merged or merged[name] != value))
         }
         self._change(node, spans, gone, added)
 
@@ -129,8 +132,25 @@ class Splicer:
                 self._anchors.pop(node.event.anchor, None)
                 self._forget(*node.parts)
 
+    def _replace_words(self, node: Written, wanted: Any) -> bool:
+        """Edits text that differs only in some words, so that it keeps its quotes and its lines."""
+        if not (isinstance(node.value, str) and isinstance(wanted, str)):
+            return False
+        written = list(_WORD.finditer(self._text, node.start, node.end))
+        if _WORD.split(node.value) != _WORD.split(wanted) or _WORD.findall(node.value) != [
+            each[0] for each in written
+        ]:
+            return False
+        if not written or not isinstance(unquoted(wanted), str):
+            return False
+        for old, new in zip(written, _WORD.findall(wanted), strict=True):
+            if old[0] != new:
+                self._cut(old.start(), old.end(), new)
+        return True
+
     def _write_out(self, node: Written, wanted: Any, parent: Written | None) -> None:
-        line = flow(wanted)
+        # A block scalar takes in the end of its last line.
+        line = flow(wanted) + "\n" * (node.start < node.end and self._text[node.end - 1] == "\n")
         if parent is None or len(line) <= _LONGEST_FLOW or not is_nested(wanted):
             self._cut(node.start, node.end, " " * (node.start == node.end) + line)
         elif parent is node:
@@ -192,6 +212,10 @@ class Splicer:
     def _line_end(self, at: int) -> int:
         """Returns the offset after the line's newline. A block scalar ends there already."""
         return self._text.index("\n", at - 1) + 1
+
+
+def _is_shortened(node: Written, wanted: Any) -> bool:
+    return isinstance(node.event, yaml.SequenceStartEvent) and len(wanted) < len(node.parts)
 
 
 def _leaves(nodes: Iterable[Written]) -> Iterator[Written]:

@@ -9,7 +9,7 @@ from typing import Any
 from gpuslice.api.errors import BadInput
 from gpuslice.commands.check.documents import Document, parse_documents
 from gpuslice.commands.check.manifests import objects_in
-from gpuslice.commands.convert.objects import Finding, convert_document
+from gpuslice.commands.convert.objects import Finding, Moved, convert_document
 from gpuslice.commands.convert.splicing import Splicer
 from gpuslice.manifests.conversion.extended_resources import mapping
 from gpuslice.manifests.conversion.pods import Options
@@ -38,17 +38,21 @@ class _Change:
     templates: list[dict[str, Any]]
 
 
-def convert_text(text: str, name: str, options: Options) -> Rewritten:
-    """Converts a file's text, and parses the result again before trusting it. Raises `BadInput`."""
+def convert_text(text: str, name: str, options: Options, moved: Moved | None = None) -> Rewritten:
+    """Converts a file's text, and parses the result again before trusting it. Raises `BadInput`.
+
+    Give `moved` if other files are converted along with this one.
+    """
     # kubectl ends the last line too, which shows in a block scalar.
     whole = _LONE_RETURN.sub("\n", text)
     whole += "" if whole.endswith("\n") else "\r\n" if "\r\n" in whole else "\n"
     documents = parse_documents(whole, name, layout=len(whole) <= MAX_EDITED)
     is_json = bool(documents) and documents[0].end > 0
     present = {_key(each.data): each.data for each in documents if _is_template(each.data)}
+    moved = moved or Moved.among((each.data for each in documents), options)
     changes, findings = [], []
     for document in documents:
-        wanted, found = convert_document(document.data, document.origin, options)
+        wanted, found = convert_document(document.data, document.origin, options, moved)
         changes.append(_Change(document, wanted, list(_new_templates(found, present))))
         findings += found
     if all(each.wanted == each.document.data for each in changes):

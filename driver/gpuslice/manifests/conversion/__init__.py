@@ -1,1 +1,1 @@
-"""Converts a pod that asks for the device plugin's or HAMi's resources into one that has claims."""
+"""Converts pods and claims that were written for another GPU stack into ones that gpuslice serves."""
