@@ -1,30 +1,13 @@
-import io
 import json
 import os
-import sys
 
 import pytest
 import yaml
 
-from gpuslice.cli.main import main
-from tests.check.samples import Ran, as_yaml, device_class, gpu_slice
+from tests.check.samples import as_yaml, device_class, gpu_slice
 from tests.convert.builders import container, old_pod
 
 OLD = as_yaml(old_pod(container(gpu=1)))
-
-
-@pytest.fixture
-def gpuslice(tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
-
-    def run(*arguments, stdin=""):
-        monkeypatch.setattr(sys, "argv", ["gpuslice", *arguments])
-        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin.encode())))
-        with pytest.raises(SystemExit) as ended:
-            main()
-        return Ran(ended.value.code, *capsys.readouterr())
-
-    return run
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,5 @@
 import copy
+import json
 import re
 
 import pytest
@@ -8,9 +9,10 @@ from gpuslice.api.decode import convert
 from gpuslice.api.errors import BadInput
 from gpuslice.api.quantity import GIB
 from gpuslice.manifests.conversion.extended_resources import RESOURCE
-from gpuslice.manifests.conversion.gpu_request import GpuRequest, template_name
+from gpuslice.manifests.conversion.fractions import ANNOTATION
+from gpuslice.manifests.conversion.gpu_request import GpuRequest, template, template_name
 from gpuslice.manifests.conversion.pods import Options, convert_pod
-from gpuslice.manifests.conversion.record import read_record
+from gpuslice.manifests.conversion.record import read_enlarged, read_record, write_record
 from gpuslice.sandbox.chart import chart_directory
 from tests.convert.builders import container, old_pod
 
@@ -44,7 +46,7 @@ MEANINGS = {
     "all the memory is a whole GPU": (container(gpumem_percentage=100), GpuRequest(), None),
     "all the cores are a whole GPU": (container(gpumem=100, gpucores=100), GpuRequest(), "no longer limited"),
     "cores without memory": (container(gpucores=30, env=FORCE), GpuRequest(limit=30), "sets no memory"),
-    "a percentage of an unknown card": (container(gpumem_percentage=50), GpuRequest(), "no equivalent"),
+    "a percentage of an unknown card": (container(gpumem_percentage=50), GpuRequest(), "gets a whole GPU"),
     "gpumem outranks a percentage": (
         container(gpumem=5, gpumem_percentage=50),
         GpuRequest(memory=5),
@@ -82,7 +84,9 @@ def test_hamis_annotations_move_into_the_claim_or_are_told_of():
     }
     result = converted(container(gpu=2), annotations=annotations, schedulerName="hami-scheduler")
     (ask,) = result.requests.values()
-    assert ask == GpuRequest(count=2, models=("A100", "Tesla V100"), not_uuids=("GPU-1",), one_numa_node=True)
+    assert ask == GpuRequest(
+        count=2, models=("A100", "Tesla V100"), whole_words=True, not_uuids=("GPU-1",), one_numa_node=True
+    )
     assert result.pod["metadata"]["annotations"] == {"hami.io/gpu-scheduler-policy": "spread"}
     assert "schedulerName" not in result.pod["spec"]
     assert "gpu-scheduler-policy has no equivalent" in result.notes[-1]
@@ -172,6 +176,7 @@ def test_different_asks_never_share_a_templates_name():
         GpuRequest(memory=5, compute=5),
         GpuRequest(models=("a",)),
     ]
+    asks += [GpuRequest(models=("a",), whole_words=True), GpuRequest(memory=5, on_larger_cards=((50, 9),))]
     asks += [GpuRequest(not_models=("a",)), GpuRequest(profile="1g.5gb+me"), GpuRequest(profile="1g.5gb-me")]
     names = {
         template_name("app", ask, device_class) for ask in asks for device_class in ("gpuslice.dev", "b")
@@ -187,8 +192,25 @@ def test_a_record_of_version_1_still_names_its_pods_templates():
         "metadata": {"annotations": {"gpuslice.dev/converted": record}},
         "spec": {"resourceClaims": claims},
     }
-    assert list(read_record(convert(pod, Pod))) == names
+    requests = read_record(convert(pod, Pod))
+    assert list(requests) == names
+    assert 'matches(\\"(?i)A100\\")' in json.dumps(template({}, requests[names[0]]))
+
+
+def test_the_record_keeps_why_a_small_request_became_a_whole_gpu():
+    result = converted(container(gpumem_percentage=50, priority=1))
+    record = write_record(result.requests.values(), result.enlarged)
+    (note,) = read_enlarged(convert({"metadata": {"annotations": {"gpuslice.dev/converted": record}}}, Pod))
+    assert "gpumem-percentage is part of a card of unknown size, so it gets a whole GPU" in note
+
+
+def test_a_requests_own_class_outranks_the_default():
+    request = GpuRequest(device_class="spread")
+    assert template_name("app", request) == template_name("app", GpuRequest(), "spread")
+    assert template({}, request) == template({}, GpuRequest(), "spread") != template({}, GpuRequest())
 
 
 def test_the_chart_calls_the_webhook_for_exactly_the_resources_that_it_converts():
-    assert f"'^{RESOURCE.pattern}$'" in (chart_directory() / "templates" / "webhook.yaml").read_text()
+    chart = (chart_directory() / "templates" / "webhook.yaml").read_text()
+    assert f"'^{RESOURCE.pattern}$'" in chart
+    assert f"'^{ANNOTATION.pattern}$'" in chart

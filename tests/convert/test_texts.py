@@ -40,6 +40,7 @@ def test_only_the_lines_at_stake_change_and_every_comment_stays():
         metadata: { name: app }  # é
         spec:
             hostname: ~
+            tolerations: [{operator: Exists}]
             containers:
               - name: a
                 args:
@@ -178,7 +179,7 @@ def test_ray_is_told_the_number_of_gpus_that_it_can_no_longer_read():
         ("kind: InferenceService\nspec: {model: {resources: {limits: {nvidia.com/gpu: 1}}}}", "spec.model"),
         ("kind: Prometheus\nspec: {containers: [{resources: {limits: {nvidia.com/gpu: 1}}}]}", "namespace"),
         ("resources: {limits: {nvidia.com/gpu: 1}}", "stays in resources.limits"),
-        (POD + "spec: {containers: [{resources: {limits: {volcano.sh/vgpu-number: 1}}}]}", "by hand"),
+        (POD + "spec: {containers: [{resources: {limits: {aliyun.com/gpu-mem: 1}}}]}", "by hand"),
     ],
 )
 def test_what_is_not_in_a_pod_template_is_left_and_told_of(text, words):

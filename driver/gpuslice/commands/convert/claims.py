@@ -29,7 +29,10 @@ def convert_claim(item: dict[str, Any], classes: Mapping[str, str]) -> Changes |
     if item.get("apiVersion") in _OLDER:
         requests = [_in_version_1(each) for each in spec["devices"]["requests"]]
         spec = spec | {"devices": spec["devices"] | {"requests": requests}}
-    note = f"it now claims from {DRIVER}'s devices. A spec cannot be edited, so delete the old object first"
+    note = (
+        f"it now claims {DRIVER}'s devices, whole unless it asks for memory. A spec cannot be edited, so "
+        "delete the old object first"
+    )
     return _version(item) | {"spec": outer | {"spec": spec} if is_template else spec}, [
         note,
         *converted.notes,

@@ -25,7 +25,7 @@ _SKIPPED = (
     "kubectl.kubernetes.io/last-applied-configuration",
 )
 
-_OTHER_MAKERS = re.compile(r"(amd|intel|hygon|mthreads|metax-tech|iluvatar)\.(com|ai)/", re.IGNORECASE)
+_OTHER_MAKERS = re.compile(r"(amd|intel|hygon|mthreads|metax-tech|iluvatar)\.(com|ai)\b", re.IGNORECASE)
 _GPU_RESOURCE = re.compile(r"gpu|vcuda|^nvidia\.com/", re.IGNORECASE)
 _NETWORK = re.compile(
     r"rdma|roce|sriov|hostdev|mlnx|nics?(?![a-z])|net|(?<![a-z])(ib|cx|bf|vf)(?![a-z])", re.IGNORECASE
@@ -33,7 +33,7 @@ _NETWORK = re.compile(
 # An operator's own field, such as gpus, numGpus, gpuLimit or spark.executor.resource.gpu.amount.
 _GPU_FIELD = re.compile(
     r"(.*\.|num|n|number_?of|requests?|limits?)?[-_]?gpus?[-_.]?"
-    r"(count|num|number|amount|limit|request|mem|memory|fraction|per_?(node|worker|replica)|\w+request)?",
+    r"(count|devices|num|number|amount|limit|request|mem|memory|fraction|per_?(node|worker|replica)|\w+request)?",
     re.IGNORECASE,
 )
 _AMOUNT_FIELDS = ("count", "number", "quantity", "value", "request", "limit", "quota")
@@ -43,7 +43,9 @@ _RESOURCE_NAME = (
     r"nvidia\\{0,2}\.com(?:/|~1)(?:v?gpu(?:\.shared|mem|mem-percentage|cores)?|mig-[0-9][\w.]{0,20}?gb(?:\.me|\.shared)?)"
     r"|volcano\.sh/v?gpu-(?:number|memory|memory-percentage|cores)|aliyun\.com/gpu-mem|koordinator\.sh/gpu"
 )
-_NAMED = re.compile(rf"{_DRA_NAME}|(?:^|(?<=/limits/)|(?<=/requests/))(?:{_RESOURCE_NAME})$")
+_NAMED = re.compile(
+    rf"{_DRA_NAME}|^gpu\.(?:amd|intel)\.com$|(?:^|(?<=/limits/)|(?<=/requests/))(?:{_RESOURCE_NAME})$"
+)
 # A name with an amount after it, or with a placeholder for one. A taint or a label has a word there.
 _IN_TEXT = re.compile(
     rf"{_DRA_NAME}|(?:{_RESOURCE_NAME}|(?<![\w./-])gpu-(?:fraction|memory))"
@@ -64,7 +66,7 @@ def leftovers(item: dict[str, Any], kind: str, settled: list[Path]) -> Iterator[
         if isinstance(value, str):
             if found := _NAMED.search(value[:300]) or _IN_TEXT.search(value):
                 yield _in_text(found[0], path, value, kind)
-        elif isinstance(value, dict) and path[-1:] == ("annotations",):
+        elif isinstance(value, dict) and path and str(path[-1]).lower().endswith("annotations"):
             asked = [*fractions.asked_in(value), *(name for name in value if is_converted(name))]
             for name in asked[:1]:
                 fix = f"put it on a pod template, or if it reaches the pods, {_LABEL_THE_NAMESPACE}"
@@ -136,7 +138,7 @@ def _fix(name: str, kind: str) -> str:
 
 def _in_text(name: str, path: Path, text: str, kind: str) -> str:
     where = spell(path) if text == name else f"the text under {spell(path)}"
-    if _QUOTA.fullmatch(kind):
+    if _QUOTA.fullmatch(kind) or _OTHER_MAKERS.search(name):
         fix = _fix(name, kind)
     elif name.startswith("vfio."):
         fix = "gpuslice cannot pass a GPU to a virtual machine"

@@ -17,7 +17,7 @@ _MERGE = "<<"
 _COMMENT = re.compile(r"(?<!\S)#[^\r\n]*")
 _DASH = re.compile(r"(?:\A|\n *)(-)\s")
 _BLANK_LINE = re.compile(r"\n[ \t\r]*(?=\n)")
-_WORD = re.compile(r"[A-Za-z][\w.]*")
+_WORD = re.compile(r"\w[\w.]*")
 _LONGEST_FLOW = 60
 
 _Span = tuple[Written, Written]  # A mapping's key and value, or a sequence's item twice.

@@ -24,7 +24,7 @@ ANNOTATION = re.compile(
 """The annotations that ask for a GPU. The others here only say more about it."""
 
 _FRACTION, _MEMORY = "gpu-fraction", "gpu-memory"
-_DEVICES, _CONTAINER = "gpu-fraction-num-devices", "gpu-fraction-container-name"
+_DEVICES, _CONTAINER = ("gpu-fraction-num-devices", "gpu-memory-num-devices"), "gpu-fraction-container-name"
 _REQUEST, _LIMIT, _PART_LIMIT = "gpu-memory.request", "gpu-memory.limit", "gpu-memory.portion.limit"
 _COMPUTE, _MODE = "gpu-compute.request", "gpu-compute.mode"
 _OF_CONTAINER = re.compile(r"(?:nvidia\.com|kai\.scheduler)/container\.([^.]+)\.(gpu-(?:memory|compute)\..+)")
@@ -45,7 +45,7 @@ def asked_in(annotations: Mapping[str, Any]) -> list[str]:
 
 
 def is_read(annotation: str) -> bool:
-    return annotation in (_FRACTION, _MEMORY, _DEVICES, _CONTAINER) or bool(
+    return annotation in (_FRACTION, _MEMORY, *_DEVICES, _CONTAINER) or bool(
         _OF_CONTAINER.fullmatch(annotation)
     )
 
@@ -84,7 +84,8 @@ def read_fractions(
         if at >= len(containers):
             raise Unconvertible(f"it has the annotation {asked[0][:120]}, but no container: add one")
         settings.setdefault(at, {}).update(of_pod)
-    count = _whole_number((_DEVICES, str(annotations.get(_DEVICES) or 1)), MAX_DEVICES, "devices")
+    counts = [(name, str(annotations[name])) for name in _DEVICES if annotations.get(name)]
+    count = _whole_number(counts[0], MAX_DEVICES, "devices") if counts else 1
     request = narrowed(GpuRequest(count=count), annotations)
     return {at: _read(its, containers[at], request, cards) for at, its in sorted(settings.items())}
 

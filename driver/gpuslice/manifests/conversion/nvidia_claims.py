@@ -8,7 +8,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from gpuslice.api.errors import BadInput
 from gpuslice.api.names import DRIVER, MEMORY
+from gpuslice.api.quantity import MIB, whole
 from gpuslice.cel.errors import shown
 from gpuslice.manifests.conversion.errors import Unconvertible
 from gpuslice.manifests.conversion.extended_resources import mapping
@@ -34,6 +36,14 @@ _TOKEN = re.compile(
     """,
     re.VERBOSE | re.DOTALL,
 )
+_MEMORY_TEST = re.compile(
+    r"""(?P<before>capacity\[["']gpu\.nvidia\.com["']\](?:\.memory|\[["']memory["']\])\s*
+    \.(?P<method>compareTo|isLessThan|isGreaterThan)\(\s*quantity\(["'])(?P<amount>[\w.]{1,20})
+    (?=["']\)\s*\)\s*(?P<relation>[<>=!]=?\s*0)?)""",
+    re.VERBOSE,
+)
+_RESERVED_PERCENT = 3
+"""About the most of a card that the driver keeps. NVIDIA's capacity counts that, and ours does not."""
 _LONGEST_EXPRESSION = 10 * 1024
 
 
@@ -112,7 +122,9 @@ def _request(request: Any, classes: Mapping[str, str], notes: list[str]) -> Any:
 def _option(option: Any, classes: Mapping[str, str], notes: list[str]) -> Any:
     if not isinstance(option, dict) or (old := str(option.get("deviceClassName"))) not in classes:
         return option
-    changed = _with_selectors(option, notes) | {"deviceClassName": classes[old]}
+    changed = _with_selectors(option, notes, is_mig=old == NVIDIA_CLASSES[1]) | {
+        "deviceClassName": classes[old]
+    }
     if classes[old] == MIG_CLASS != old:
         notes.append(f"it needs the DeviceClass {MIG_CLASS}: have an admin apply deviceclasses/mig.yaml")
     if amounts := mapping(option.get("capacity"), "requests"):
@@ -125,9 +137,9 @@ def _option(option: Any, classes: Mapping[str, str], notes: list[str]) -> Any:
     return changed
 
 
-def _with_selectors(parent: dict[str, Any], notes: list[str]) -> dict[str, Any]:
+def _with_selectors(parent: dict[str, Any], notes: list[str], *, is_mig: bool = False) -> dict[str, Any]:
     selectors = [
-        each | {"cel": each["cel"] | {"expression": _expression(text, notes)}}
+        each | {"cel": each["cel"] | {"expression": _expression(text, notes, is_mig)}}
         if isinstance(text := mapping(each, "cel").get("expression"), str)
         else each
         for each in _listed(parent, "selectors")
@@ -135,7 +147,7 @@ def _with_selectors(parent: dict[str, Any], notes: list[str]) -> dict[str, Any]:
     return parent | {"selectors": selectors} if selectors else parent
 
 
-def _expression(text: str, notes: list[str]) -> str:
+def _expression(text: str, notes: list[str], is_mig: bool) -> str:
     if len(text) > _LONGEST_EXPRESSION:
         raise Unconvertible(f"a selector is longer than {_LONGEST_EXPRESSION} bytes: split it into several")
     names: set[str] = set()
@@ -154,13 +166,29 @@ def _expression(text: str, notes: list[str]) -> str:
             word = _attribute(word)
         return f"{token['key'] or ''}{token['quote']}{word}{token['quote']}"
 
-    result = _TOKEN.sub(rewritten, text)
-    if MEMORY in names and result != text:
+    result = _TOKEN.sub(rewritten, text if is_mig else _MEMORY_TEST.sub(_less_the_reserve, text))
+    if MEMORY in names and result != text and not is_mig:
         notes.append(
-            f"a selector reads {MEMORY}, which here leaves out the driver's reserve, so a 40Gi card has a "
-            "little less: try it with `gpuslice check`"
+            f"a card's {MEMORY} here leaves out the driver's reserve, so a selector's plain lower bounds are "
+            f"cut by {_RESERVED_PERCENT}%: see which cards it takes with `gpuslice check`"
         )
     return result
+
+
+def _less_the_reserve(test: re.Match[str]) -> str:
+    """Moves the bound of a test of memory, so that a card of just that size falls on the same side of it."""
+    relation = (test["relation"] or "").rstrip("0").strip() if test["method"] == "compareTo" else ""
+    if relation in ("==", "!="):
+        raise Unconvertible(
+            f"a selector tests for exactly {test['amount']} of {MEMORY}, but here that leaves out the "
+            "driver's reserve: test productName, or a range"
+        )
+    if test["method"] != "isLessThan" and relation not in (">=", "<"):
+        return test[0]
+    try:
+        return f"{test['before']}{whole(test['amount']) * (100 - _RESERVED_PERCENT) // 100 // MIB}Mi"
+    except BadInput:
+        return test[0]  # The API server will say what is wrong with it.
 
 
 def _attribute(name: str) -> str:
