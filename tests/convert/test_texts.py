@@ -124,7 +124,7 @@ def test_an_alias_that_still_means_the_same_stays_an_alias():
               template: &rank
                 spec:
                   containers:
-                  - resources: {limits: {nvidia.com/gpu: 1}}
+                  - {image: a, resources: {limits: {nvidia.com/gpu: 1}}}
             Worker: {replicas: 3, template: *rank}
         """)
     )
@@ -152,7 +152,7 @@ MEMBER = {"spec": old_pod(container(gpu=2))["spec"]}
 @pytest.mark.parametrize("write", [yaml.safe_dump, json.dumps])
 def test_pods_are_found_in_every_kind_of_workload(kind, body, write):
     result = rewritten(write({"apiVersion": "v1", "kind": kind, "metadata": {"name": "x"}} | body))
-    assert "nvidia" not in result.text
+    assert ("limits" in result.text, result.text.count("nvidia")) == (False, 1)  # In the toleration.
     assert result.text.count("x-2xgpu") == 2
     assert result.findings[0].left == []
 
