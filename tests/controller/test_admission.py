@@ -123,7 +123,7 @@ class TestWithTheController:
             tenant.apply(old_pod(container(gpumem="4Gi")))
         half = old_pod(container(gpumem_percentage=50))
         (warning,), _ = send(tenant, half)
-        assert "gpumem-percentage has no equivalent, so it gets a whole GPU" in warning
+        assert "gpumem-percentage is part of a card of unknown size, so it gets a whole GPU" in warning
         tenant.plane.kubectl("annotate", "namespace", tenant.namespace, "gpuslice.dev/gpu-memory=20Gi")
         tenant.until(lambda: "gpuslice-gpu-10gi" in str(send(tenant, half)), "the percentage to be taken")
 

@@ -83,7 +83,7 @@ def convert_pod(
     if not readings:
         return None
 
-    notes, enlarged = [], []
+    notes, enlarged = list[str](), list[str]()
     for at, reading in readings.items():
         notes += (f"{_named(containers[at])}: {note}" for note in reading.notes)
         enlarged += (f"{_named(containers[at])}: {note}" for note in reading.enlarged)
