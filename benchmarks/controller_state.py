@@ -86,8 +86,14 @@ async def _feed_controller() -> tuple[int, float, int, int]:
             sum(s.value for s in samples if s.name.endswith("_count") and s.labels["step"] == "place")
         )
 
+    def throttled() -> bool:
+        return any(leader.guard.throttled_until([state.pod]) for state in leader.pods.states.values())
+
     async def decisions() -> int:
         before = searches()
+        await leader.scheduler.run_until_idle()
+        while throttled():  # Its pods' decisions are only put off, and must be counted.
+            await asyncio.sleep(0.1)
         await leader.scheduler.run_until_idle()
         return searches() - before
 
