@@ -88,6 +88,7 @@ class Finding(Struct, frozen=True, kw_only=True):
 class Status(Struct, frozen=True, kw_only=True):
     slices: tuple[SliceUse, ...] = ()
     findings: tuple[Finding, ...] = ()
+    uptime: float = 0  # The seconds for which this agent has been counting GPU time.
 
 
 class Lease(Struct, frozen=True, kw_only=True):

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import resource
 import socket
+import time
 from collections.abc import Callable, Mapping
 from contextlib import closing, suppress
 from functools import partial
@@ -104,6 +105,7 @@ class _ControlServer:
         self._driver = driver
         self._admits = admits
         self._closed = False
+        self._started = time.monotonic()
 
     def close(self) -> None:
         """Stops answering, so that a call that is still on its way is made again to the next agent."""
@@ -139,11 +141,11 @@ class _ControlServer:
             case Report():
                 node.sweep()
                 findings = (finding for audit in self._driver.audits.values() for finding in audit.findings)
-                return Reply(
-                    status=Status(
-                        slices=tuple(map(self._use, node.tenants.values())), findings=tuple(findings)
-                    )
+                slices, uptime = (
+                    tuple(map(self._use, node.tenants.values())),
+                    time.monotonic() - self._started,
                 )
+                return Reply(status=Status(slices=slices, findings=tuple(findings), uptime=uptime))
             case Admit():
                 if self._admits is None:
                     raise AgentRefused(

@@ -138,12 +138,14 @@ def needs_ready_pod(resource_slice: ResourceSlice) -> bool:
     return marked and resource_slice.spec.driver == DRIVER
 
 
+def is_plugin(pod: Pod, namespace: str) -> bool:
+    """Returns whether this is a plugin pod in gpuslice's `namespace`, where tenants make no pods."""
+    return pod.metadata.namespace == namespace and _PLUGIN_LABELS.items() <= pod.metadata.labels.items()
+
+
 def is_ready_plugin(pod: Pod, namespace: str) -> bool:
-    """Returns whether this is a ready plugin pod in gpuslice's `namespace`, where tenants make no pods."""
-    meta = pod.metadata
     return (
-        meta.namespace == namespace
-        and _PLUGIN_LABELS.items() <= meta.labels.items()
-        and not meta.deletion_timestamp
+        is_plugin(pod, namespace)
+        and not pod.metadata.deletion_timestamp
         and any(each.type == "Ready" and each.status == "True" for each in pod.status.conditions)
     )

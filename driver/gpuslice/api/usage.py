@@ -4,7 +4,9 @@ Writer and reader may be of different releases, so add fields only with defaults
 percent of the last few seconds. A figure that is not known is None.
 """
 
-from msgspec import field
+import hashlib
+
+import msgspec
 
 from gpuslice.api.meta import Object, Struct
 from gpuslice.api.queue import ModelQuota
@@ -29,11 +31,44 @@ class SliceUsage(Struct, frozen=True, kw_only=True):
     use: Usage = Usage()
 
 
+class SliceTotals(msgspec.Struct, array_like=True, gc=False):
+    """What a slice has used since it was prepared. Times are in milliseconds.
+
+    The totals only grow, and outlast the slice, so a reader that misses a report loses nothing.
+    """
+
+    slice_id: int
+    measured: int = 0
+    """The time for which its use was known."""
+    used: int = 0
+    """The time for which it kept its device busy."""
+    peak_memory: int = 0
+    recent_memory: int = 0
+    """The most that it has used in the last minute or two, as is `recent_compute`."""
+    recent_compute: int = 0
+    age: int = 0
+    """The time since it was last read, or since it was unprepared if it has `ended`."""
+    ended: bool = False
+
+
+def slice_id_of(claim_uid: str, request: str, device: str, share_id: str) -> int:
+    """Returns the number by which the plugin and the controller both know a slice."""
+    digest = hashlib.blake2b(f"{claim_uid} {request} {device} {share_id}".encode(), digest_size=7).digest()
+    return int.from_bytes(digest) >> 3  # Any reader of JSON keeps 53 bits exact.
+
+
 class NodeUsage(Struct, frozen=True, kw_only=True):
     agent_answers: bool = True
     gpus: dict[str, Usage]
     """The usage of each GPU, by device name."""
     slices: tuple[SliceUsage, ...] = ()
+    totals: tuple[SliceTotals, ...] = ()
+
+
+class Price(Struct, frozen=True, kw_only=True):
+    model: str
+    """A model as a GPUQueue names it. Empty stands for all others."""
+    per_gpu_hour: float
 
 
 class QueueSummary(Struct, frozen=True, kw_only=True):
@@ -71,10 +106,16 @@ class NamespaceUsage(Struct, frozen=True, kw_only=True):
     omitted_slices: int = 0
     recent: tuple[str, ...] = ()
     """The pages of its history that its GPUUsageRecords may not have yet."""
-    prices: dict[str, float] = field(default_factory=dict)
+    prices: tuple[Price, ...] = ()
 
 
 class GPUUsage(Object, frozen=True, kw_only=True):
     """Tells a namespace's users of their own queues and slices, and of nobody else's."""
 
     status: NamespaceUsage = NamespaceUsage()
+
+
+class UsageRecord(Object, frozen=True, kw_only=True):
+    """A GPUUsageRecord or a ClusterGPUUsageRecord. `gpuslice.accounting` reads and writes its data."""
+
+    data: dict[str, str] = msgspec.field(default_factory=dict)

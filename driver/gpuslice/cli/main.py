@@ -28,6 +28,7 @@ from gpuslice.cli import (
     simulate_queue,
     simulate_share,
     top,
+    usage,
     why,
 )
 
@@ -48,6 +49,7 @@ for _command in (
     top,
     why,
     queues,
+    usage,
     doctor,
     check,
     convert,

@@ -24,12 +24,13 @@ from gpuslice.controller.resize.resize import Resizer
 from gpuslice.controller.scheduler import Scheduler
 from gpuslice.controller.state.notes import StateStore
 from gpuslice.controller.state.recovery import assume_pods_in_flight, relearn_demand
-from gpuslice.controller.status.evictions import EvictionCounts
 from gpuslice.controller.status.job_deadlines import warn_of_job_deadlines
 from gpuslice.controller.status.nominations import Nominator
 from gpuslice.controller.status.pods import PodStatusWriter
 from gpuslice.controller.status.queues import report_queues
 from gpuslice.controller.throttle import Guard
+from gpuslice.controller.usage.accountant import Accountant, UsageConfig
+from gpuslice.controller.usage.feed import RecordedEvictions, UsageFeed
 from gpuslice.controller.writes import Writer
 from gpuslice.kube.client import Client
 from gpuslice.kube.clock import Clock
@@ -53,6 +54,7 @@ class Leader:
         config: SchedulerConfig,
         predictor: Predictor,
         clock: Clock,
+        usage: UsageConfig = UsageConfig(),  # noqa: B008
     ) -> None:
         self._client, self.clock, self._tasks = client, clock, asyncio.TaskGroup()
         self.cache = cache = Cache(config)
@@ -70,7 +72,9 @@ class Leader:
         self.binder = binder = Binder(
             writer, informers, cache, pods, nominator, inbox, events, self._tasks, clock
         )
-        self.evictions = EvictionCounts(cache)
+        feed = UsageFeed(cache, pods, self.statuses, clock)
+        self.accountant = Accountant(client, namespace, informers, cache, queue, feed, usage)
+        self.evictions = RecordedEvictions(cache, feed)
         evictor = Evictor(client, informers, inbox, events, self._tasks, nominator, self.evictions)
         grants = GrantWriter(writer, informers, cache, queue, inbox, binder, events)
         self.resizer, self._rebalancer = Resizer(grants, clock), Rebalancer(grants)
@@ -98,6 +102,7 @@ class Leader:
             gangs,
             garbage,
             clock,
+            feed.follow,
         )
         reporter = StatusReporter(cache, queue, pods, syncer, guard, inbox.work, clock)
         self.scheduler = Scheduler(
@@ -120,6 +125,7 @@ class Leader:
             tasks.create_task(self._nominator.run())
             self.inbox.work.add(Work.COLLECT_GARBAGE)
             tasks.create_task(self.hardware.run())
+            tasks.create_task(self.accountant.run())
             nodes, pending = len(self.informers.nodes.objects), len(self.pods.states)
             log.info("allocating on %d nodes; %d pods wait", nodes, pending)
             await self.scheduler.run()

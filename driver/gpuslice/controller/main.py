@@ -13,6 +13,7 @@ from gpuslice.controller.process import heap
 from gpuslice.controller.process.term import in_term
 from gpuslice.controller.process.watchdog import Watchdog
 from gpuslice.controller.state.history import HistoryStore
+from gpuslice.controller.usage.accountant import UsageConfig
 from gpuslice.controller.webhook import server as webhook
 from gpuslice.controller.webhook.certificate import Certificate
 from gpuslice.controller.webhook.convert import Converter
@@ -40,7 +41,9 @@ class Endpoint:
     metrics_port: int = 0
 
 
-async def run(kubeconfig: Path | None, namespace: str, endpoint: Endpoint, config: SchedulerConfig) -> None:
+async def run(
+    kubeconfig: Path | None, namespace: str, endpoint: Endpoint, config: SchedulerConfig, usage: UsageConfig
+) -> None:
     async with connect(kubeconfig, watch_seconds=_WATCH_SECONDS) as client, client.apart() as elector:
         election, watchdog = Election(elector, namespace, LEASE, socket.gethostname()), Watchdog()
         certificate = Certificate(client, namespace, endpoint.url)
@@ -63,7 +66,7 @@ async def run(kubeconfig: Path | None, namespace: str, endpoint: Endpoint, confi
             ):
                 history = HistoryStore(own, namespace)
                 await history.load()
-                leader = Leader(own, term, namespace, config, history.predictor, Clock())
+                leader = Leader(own, term, namespace, config, history.predictor, Clock(), usage)
                 leading.create_task(history.run())
                 leading.create_task(watchdog.watch(leader.scheduler.pulse))
                 leading.create_task(TemplateReconciler(own, templates.objects).run())

@@ -28,7 +28,10 @@ class ReplicaMetrics:
         self._terms = 0
 
     async def serve(self, client: Client, address: endpoint.Address) -> None:
-        await endpoint.serve(address, _COMPONENT, client, self.collect)
+        await endpoint.serve(address, _COMPONENT, client, self.collect, rendered=self._of_usage)
+
+    def _of_usage(self) -> bytes:
+        return self._leader.accountant.counters.text if self._leader else b""
 
     @contextmanager
     def leading(self, leader: Leader) -> Iterator[None]:

@@ -32,7 +32,7 @@ class Address(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _Collector:
+class Collector:
     collect: Callable[[], Iterable[Metric]]
 
 
@@ -44,9 +44,11 @@ async def serve(
     *,
     labels: Labels | None = None,
     json_pages: Mapping[str, Callable[[], bytes]] | None = None,
+    rendered: Callable[[], bytes] = bytes,
 ) -> None:
     """Serves metrics until it is cancelled, with `labels` on every series of ours.
 
+    `rendered` returns further metrics as text, for those that are too many to render during a scrape.
     If the port is taken, it waits for it and does not fail, because the daemon's real work matters more.
     """
     if not address.port:
@@ -59,7 +61,8 @@ async def serve(
         yield from process.collect()
 
     app = web.Application()
-    app.router.add_get("/metrics", _page(lambda: generate_latest(_Collector(everything)), _EXPOSITION))
+    metrics = _page(lambda: generate_latest(Collector(everything)) + rendered(), _EXPOSITION)
+    app.router.add_get("/metrics", metrics)
     for path, make in (json_pages or {}).items():
         app.router.add_get(path, _page(make, "application/json"))
     # What strangers send to the port is not ours to log, nor to count as our errors.

@@ -92,7 +92,7 @@ async def _run_active(settings: Settings, client: Client, registration: Registra
 
         # Use, as the agent and NVML measure it.
         violations = ViolationReporter(client, node, state, pods, settings.evict, settings.proc)
-        metrics = NodeMetrics(node, state, pods, violations, agent)
+        metrics = NodeMetrics(node, state, pods, violations, agent, settings.directory / "usage/totals.json")
 
         async with (
             serving(node, state, settings.dra_socket),

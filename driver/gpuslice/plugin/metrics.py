@@ -47,9 +47,10 @@ class NodeMetrics:
         pods: Informer[Pod],
         reporter: ViolationReporter,
         agent: Path,
+        totals_file: Path,
     ) -> None:
         self._node, self._state, self._pods, self._reporter = node, state, pods, reporter
-        self._usage = UsageReader(node, state, agent)
+        self._usage = UsageReader(node, state, agent, totals_file)
 
     async def serve(self, client: Client, address: endpoint.Address, interval: float) -> None:
         """Serves the metrics if there is a port, and reads use every `interval` seconds."""

@@ -31,6 +31,10 @@ spec:
     - {apiGroups: [""], apiVersions: [v1], operations: [UPDATE], resources: [pods, pods/resize]}
     - {apiGroups: [""], apiVersions: [v1], operations: [CREATE], resources: [pods/eviction]}
     - {apiGroups: [gpuslice.dev], apiVersions: ["*"], operations: [UPDATE], resources: [gpuqueues/status]}
+    - apiGroups: [gpuslice.dev]
+      apiVersions: ["*"]
+      operations: [CREATE, UPDATE]
+      resources: [gpuusages, gpuusagerecords, clustergpuusagerecords]
     - apiGroups: [""]
       apiVersions: [v1]
       operations: [UPDATE]

@@ -1,0 +1,125 @@
+"""Sums pages into the rows of `gpuslice usage`. No I/O.
+
+`Row` is also the command's JSON and CSV, which are public: add keys, but change none.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from functools import cache
+
+import msgspec
+
+from gpuslice.accounting.pages import HOUR, MIB, OTHER, Figures, Page, Series
+from gpuslice.accounting.subjects import label_in
+from gpuslice.api.errors import BadInput
+from gpuslice.api.usage import Price
+from gpuslice.cel.errors import suggestion
+from gpuslice.scheduling.quota.tree import is_model
+
+NONE = "(none)"
+_GROUPINGS = ("queue", "namespace", "workload", "model")
+_LABEL_KEY = re.compile(r"([a-z0-9][a-z0-9.-]{0,252}/)?[A-Za-z0-9][A-Za-z0-9._-]{0,62}")
+
+
+class Row(msgspec.Struct, frozen=True, kw_only=True, rename="camel"):
+    """A figure that is not known is None."""
+
+    name: str
+    held_gpu_hours: float
+    borrowed_gpu_hours: float
+    used_gpu_hours: float | None
+    idle_gpu_hours: float | None
+    unknown_gpu_hours: float
+    peak_memory_bytes: int | None
+    waited_seconds: float | None
+    evictions: int
+    cost: float | None
+
+
+class Report(msgspec.Struct, frozen=True):
+    rows: list[Row]
+    """The rows, with the most held time first."""
+    total: Row
+    notes: list[str]
+
+
+def check_grouping(by: str) -> None:
+    if by.startswith("label:"):
+        if not _LABEL_KEY.fullmatch(by.removeprefix("label:")):
+            raise BadInput(f"--by {by[:80]!r} names no label's key: write one such as label:team")
+    elif by not in _GROUPINGS:
+        fix = suggestion(by, _GROUPINGS) or f": choose {', '.join(_GROUPINGS)} or label:KEY"
+        raise BadInput(f"usage cannot be grouped by {by[:80]!r}{fix}")
+
+
+def report(pages: Iterable[Page], by: str, namespace: str, prices: Sequence[Price]) -> Report:
+    """Sums the rows of one namespace or, if that is empty, of all."""
+    name_of, sums = _naming(by, namespace), defaultdict[tuple[str, str], Figures](Figures)
+    for page in pages:
+        for series, figures in zip(page.series, page.figures, strict=True):
+            if not namespace or series.namespace == namespace:
+                sums[name_of(series), series.model].add(figures)
+    price_of = {model: _price_of(model, prices) for model in {model for _, model in sums}}
+    by_name, by_model = defaultdict[str, dict[str, Figures]](dict), defaultdict[str, Figures](Figures)
+    for (name, model), figures in sums.items():
+        by_name[name][model] = figures
+        by_model[model].add(figures)
+    if by == "model":  # A pod that waits has no model.
+        by_name.pop(NONE, None)
+    rows = [_row(name, each, price_of, waits=by != "model") for name, each in by_name.items()]
+    notes = []
+    if prices and (
+        unpriced := sorted(m for m, each in by_model.items() if each.held and price_of[m] is None)
+    ):
+        notes.append(f"there is no price for {', '.join(unpriced)}: add one to the chart's usage.prices")
+    if any(name.endswith(OTHER) for name in by_name):
+        notes.append(f"{OTHER} holds what was too small to be recorded by name")
+    rows.sort(key=lambda row: (-row.held_gpu_hours, row.name))
+    return Report(rows, _row("total", by_model, price_of, waits=by != "model"), notes)
+
+
+def _naming(by: str, namespace: str) -> Callable[[Series], str]:
+    match by:
+        case "queue":
+            return lambda series: series.queue or NONE
+        case "namespace":
+            return lambda series: series.namespace
+        case "workload":
+            return lambda series: series.workload if namespace else f"{series.namespace}/{series.workload}"
+        case "model":
+            return lambda series: series.model or NONE
+    value_of = cache(lambda labels: label_in(labels, by.removeprefix("label:")) or NONE)
+    return lambda series: value_of(series.labels)
+
+
+def _price_of(product: str, prices: Sequence[Price]) -> float | None:
+    """Returns the price of the longest name that matches, so that "A100 80GB" outranks "A100"."""
+    matching = [each for each in prices if is_model(each.model, product)]
+    return max(matching, key=lambda each: len(each.model)).per_gpu_hour if matching else None
+
+
+def _row(name: str, by_model: dict[str, Figures], price_of: dict[str, float | None], *, waits: bool) -> Row:
+    total, cost = Figures(), 0.0
+    priced = any(price is not None for price in price_of.values())
+    for model, figures in by_model.items():
+        total.add(figures)
+        cost += figures.held / HOUR * (price_of[model] or 0)
+        priced &= not figures.held or price_of[model] is not None
+    known = total.measured or not total.held
+    return Row(
+        name=name,
+        held_gpu_hours=_hours(total.held),
+        borrowed_gpu_hours=_hours(total.borrowed),
+        used_gpu_hours=_hours(total.used) if known else None,
+        idle_gpu_hours=_hours(total.idle) if known else None,
+        unknown_gpu_hours=_hours(max(0, total.held - total.measured)),
+        peak_memory_bytes=total.peak_memory * MIB if total.peak_memory or total.measured else None,
+        waited_seconds=total.waited / 1000 if waits else None,
+        evictions=total.evictions,
+        cost=round(cost, 6) if priced else None,
+    )
+
+
+def _hours(milliseconds: int) -> float:
+    return round(milliseconds / HOUR, 7)
