@@ -1,10 +1,11 @@
 """Defines what a plugin reports of present use, and what the controller passes on to each namespace.
 
-Writer and reader may be of different releases, so add fields only with defaults. Memory is in bytes, and compute in
-percent of the last few seconds. A figure that is not known is None.
+Writer and reader may be of different releases, so add fields only with defaults. Memory is in bytes, and
+compute in percent of the last few seconds. A figure that is not known is None.
 """
 
 import hashlib
+from typing import Annotated
 
 import msgspec
 
@@ -15,6 +16,8 @@ PORT = 9400  # The chart's, for metrics too.
 PATH = "/use"
 NAME = "gpuslice"
 """The name of the one GPUUsage in a namespace."""
+
+_Amount = Annotated[int, msgspec.Meta(ge=0, lt=1 << 50)]
 
 
 class Usage(Struct, frozen=True, kw_only=True):
@@ -38,15 +41,15 @@ class SliceTotals(msgspec.Struct, array_like=True, gc=False):
     """
 
     slice_id: int
-    measured: int = 0
+    measured: _Amount = 0
     """The time for which its use was known."""
-    used: int = 0
+    used: _Amount = 0
     """The time for which it kept its device busy."""
-    peak_memory: int = 0
-    recent_memory: int = 0
+    peak_memory: _Amount = 0
+    recent_memory: _Amount = 0
     """The most that it has used in the last minute or two, as is `recent_compute`."""
-    recent_compute: int = 0
-    age: int = 0
+    recent_compute: Annotated[int, msgspec.Meta(ge=0, le=100)] = 0
+    age: _Amount = 0
     """The time since it was last read, or since it was unprepared if it has `ended`."""
     ended: bool = False
 

@@ -25,7 +25,7 @@ def usage(
         str,
         typer.Option(
             metavar="TIME",
-            help="Begin this long ago, such as 7d, or at a time such as 2026-03-01 or 2026-03-01T09:00+01:00. "
+            help="Begin this long ago, such as 7d, or at a time like 2026-03-01 or 2026-03-01T09:00+01:00. "
             "A time with no zone is in UTC.",
         ),
     ] = "7d",

@@ -32,7 +32,7 @@ from gpuslice.controller.usage.poller import PluginPoller, Readings
 from gpuslice.controller.usage.publisher import UsagePublisher
 from gpuslice.controller.usage.store import MAX_JOURNAL_EVENTS, LedgerStore
 from gpuslice.kube.client import Client
-from gpuslice.kube.errors import ApiError
+from gpuslice.kube.errors import ApiError, NotFound, Unavailable
 from gpuslice.kube.waiting import at_most
 from gpuslice.metrics.families import gauge
 from gpuslice.scheduling.cache.cache import Cache
@@ -130,7 +130,8 @@ class Accountant:
             fix = (
                 f": delete ClusterGPUUsageRecord {CURRENT} to go on" if isinstance(error, Unreadable) else ""
             )
-            log.error("usage is not recorded until its checkpoint can be read (%s)%s", error, fix)
+            level = logging.WARNING if isinstance(error, NotFound | Unavailable) else logging.ERROR
+            log.log(level, "usage is not recorded until its checkpoint can be read (%s)%s", error, fix)
             feed.events = [each.held for each in feed.charges.slices.values()]
             return None
         seen = max(saved.ledger.through, saved.journal.at)

@@ -118,7 +118,7 @@ class LedgerStore:
             self._existing.remove(name)
 
     async def save_journal(self, at: int, events: Sequence[Event]) -> None:
-        """Keeps the latest events that fit. Of the others, a new leader still finds the slices that remain."""
+        """Keeps the latest events that fit. Of the others, a new leader finds the slices that remain."""
         latest = list(events[-MAX_JOURNAL_EVENTS:])
         while len(text := await asyncio.to_thread(pack, Journal(at=at, events=latest))) > MAX_BYTES:
             latest = latest[len(latest) // 2 :]
