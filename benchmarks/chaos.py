@@ -97,6 +97,9 @@ def _what_happened(report: Report, script: Script, outcome: Outcome) -> None:
     report.add("Longest wait for a guarantee, outside faults", owed, target=f"{checker.deadline:g} s")
     report.add("Gangs that started", str(len({life.gang for life in lives if life.gang and life.started})))
     report.add("Slices resized", str(len(checker.claims.resized)))
+    hours = checker.hours
+    counted, own = (f"{sum(each.values()):.0f} GPU s" for each in (hours.reported, hours.held))
+    report.add("Held time in `gpuslice usage`", f"{counted}, {hours.error:.2%} out", own, "within 1%")
     done = len(outcome.faults)
     report.add("Faults", f"{done}: {harms}", target=str(script.faults), met=done >= script.faults)
     report.add(

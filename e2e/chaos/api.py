@@ -14,9 +14,11 @@ PODS, CLAIMS, TEMPLATES, SLICES = "pods", "resourceclaims", "resourceclaimtempla
 NAMESPACES, EVENTS, LEASES, QUEUES = "namespaces", "events", "leases", "gpuqueues"
 JOBS, DEPLOYMENTS, REPLICA_SETS, BUDGETS = "jobs", "deployments", "replicasets", "poddisruptionbudgets"
 NODES, PRIORITIES, VOLUME_CLAIMS = "nodes", "priorityclasses", "persistentvolumeclaims"
+USAGE_RECORDS = "clustergpuusagerecords"
 _GROUPS = dict.fromkeys((CLAIMS, TEMPLATES, SLICES), "/apis/resource.k8s.io/v1") | {
     LEASES: "/apis/coordination.k8s.io/v1",
     QUEUES: "/apis/gpuslice.dev/v1alpha1",
+    USAGE_RECORDS: "/apis/gpuslice.dev/v1alpha1",
     JOBS: "/apis/batch/v1",
     DEPLOYMENTS: "/apis/apps/v1",
     REPLICA_SETS: "/apis/apps/v1",

@@ -24,7 +24,10 @@ QUEUES = {
 """For two nodes of four GPUs. A team borrows either all that it uses, or nothing."""
 RECLAIM = {"minRunTime": 1, "budgetDeadline": 3, "maxGracePeriod": 2}
 """The seconds for which a borrower may delay an owner, in three ways."""
-SETTINGS = tuple(f"controller.reclaim.{name}={seconds}s" for name, seconds in RECLAIM.items())
+SETTINGS = (
+    *(f"controller.reclaim.{name}={seconds}s" for name, seconds in RECLAIM.items()),
+    "usage.interval=10s",
+)
 SIZES = {
     "tiny": (2, 5),
     "small": (4, 15),

@@ -1,8 +1,12 @@
 """One chaos run, on a sandbox with real nodes that is already up."""
 
 import asyncio
+import base64
+import gzip
+import json
 import random
 import subprocess
+import sys
 import time
 from collections import Counter
 from collections.abc import Sequence
@@ -12,7 +16,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from e2e.chaos import faults, jobs
-from e2e.chaos.api import DEPLOYMENTS, LEASES, SLICES, Api, connect, path
+from e2e.chaos.api import DEPLOYMENTS, LEASES, SLICES, USAGE_RECORDS, Api, connect, path
 from e2e.chaos.census import CONTROLLER, NODE, OURS, Census
 from e2e.chaos.checker.shares import Gpu
 from e2e.chaos.checker.watch import Watch
@@ -62,10 +66,26 @@ def run(sandbox: State, script: Script, folder: Path, *, verbose: bool = True) -
         async with connect(sandbox.cluster.kubeconfig, sandbox.private / "pki") as api:
             await _check_settings(api)
             slices = (await api.insist("GET", path(SLICES)))["items"]
-            return await _Run(api, Census(sandbox.directory), slices, script, evidence).play()
+            outcome = await _Run(api, Census(sandbox.directory), slices, script, evidence).play()
+            reported = await _reported_usage(api, sandbox.cluster.kubeconfig, script.patience)
+            outcome.checker.hours.compare(reported, time.monotonic())
+            return outcome
 
     with Evidence(folder, sandbox.private, verbose) as evidence:
         return asyncio.run(main())
+
+
+async def _reported_usage(api: Api, kubeconfig: Path, patience: float) -> dict[str, float]:
+    """GPU seconds by namespace, once the controller has counted up to now. The namespaces have gone."""
+    now = time.time()
+    while time.time() < now + patience:
+        stored = (await api.insist("GET", path(USAGE_RECORDS, name="current")))["data"]["checkpoint"]
+        if json.loads(gzip.decompress(base64.b64decode(stored)))["through"] > now * 1000:
+            break
+        await asyncio.sleep(1)
+    command = [sys.executable, "-m", "gpuslice", "usage", "-A", "--by=namespace", "--json"]
+    printed = await asyncio.to_thread(subprocess.check_output, [*command, f"--kubeconfig={kubeconfig}"])
+    return {row["name"]: row["heldGpuHours"] * 3600 for row in json.loads(printed)}
 
 
 async def _check_settings(api: Api) -> None:

@@ -1,6 +1,6 @@
-"""A real leader's accounting, with a clock that the test moves, and with the API server and plugins in memory.
+"""A real leader's accounting, with a clock that the test moves, and the API server and plugins in memory.
 
-The rules of that API server are held to the real one's by tests/usage/test_cluster.py.
+tests/controller/test_usage.py makes the same requests of a real API server.
 """
 
 import asyncio

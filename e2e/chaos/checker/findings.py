@@ -18,6 +18,7 @@ class Kind(StrEnum):
     IN_VAIN = "eviction that bought no start"
     GUARANTEE_UNMET = "guarantee unmet past its deadline"
     JOB_FAILED = "Job failed by an eviction"
+    MISCOUNTED = "GPU hours miscounted"
 
 
 @dataclass(frozen=True)

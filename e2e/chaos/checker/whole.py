@@ -1,11 +1,13 @@
 """The checker's parts, joined."""
 
 from collections.abc import Mapping
+from fractions import Fraction
 
 from e2e.chaos.api import CLAIMS, JOBS, PODS, SLICES
 from e2e.chaos.checker.claims import Claims
 from e2e.chaos.checker.evictions import Evictions
 from e2e.chaos.checker.findings import Findings
+from e2e.chaos.checker.hours import Hours
 from e2e.chaos.checker.line import Line
 from e2e.chaos.checker.memory import Memory
 from e2e.chaos.checker.nodes import Nodes
@@ -40,6 +42,7 @@ class Checker:
         self.line = Line(findings, capacity, quotas, self.claims, self.troubles, self.deadline)
         self.evictions = Evictions(findings, quotas, self.troubles, SLACK)
         self.memory = Memory()
+        self.hours = Hours(findings, self._namespaces)
 
     def see(self, event: Event) -> None:
         """Pods and claims come in the order of their revisions, and other kinds in their own."""
@@ -48,6 +51,9 @@ class Checker:
             self.line.pass_time(self.pods.lives.values(), event.at)
         if event.resource == CLAIMS:
             self.claims.see(event)
+            meta = event.object["metadata"]
+            claim = self.claims.allocated.get(meta["uid"])
+            self.hours.see(meta["uid"], meta["namespace"], claim.charge if claim else Fraction(), event.at)
         elif event.resource == PODS and ours:
             self.pods.see(event)
         elif event.resource == JOBS and ours:

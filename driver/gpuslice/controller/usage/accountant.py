@@ -73,7 +73,7 @@ class Accountant:
         self._ledger: Ledger | None = None
         self._open: dict[int, Rows] = {}  # By the start of the hour.
         self._closed: Sequence[Page] = ()
-        self._saved_through = 0
+        self.saved_through = 0
         self._to_archive = asyncio.Event()
         self._archiving = asyncio.Lock()
 
@@ -112,7 +112,7 @@ class Accountant:
     async def archive(self) -> None:
         """Moves the closed pages to the archive, if a checkpoint has them as closed."""
         async with self._archiving:
-            if self._closed and self._closed[0].through <= self._saved_through:
+            if self._closed and self._closed[0].through <= self.saved_through:
                 await self._archive.add(self._closed)
                 self._closed = ()
 
@@ -143,7 +143,7 @@ class Accountant:
         events += released_unseen(missing, readings.totals, seen, max(seen, began))
         feed.events[:0] = events
         self._open = {page.start: page.rows() for page in saved.open}
-        self._closed, self._saved_through = saved.closed, saved.ledger.through
+        self._closed, self.saved_through = saved.closed, saved.ledger.through
         return saved.ledger
 
     async def _advance(self, ledger: Ledger, until: int, events: Sequence[Event], readings: Readings) -> None:
@@ -170,7 +170,7 @@ class Accountant:
         except ApiError as error:
             log.warning("saving usage: %s", error)
             return False
-        self._saved_through = ledger.through
+        self.saved_through = ledger.through
         if self._closed:
             self._to_archive.set()
         return True
@@ -186,7 +186,7 @@ class Accountant:
         return quota.borrowed(used) if quota else sum(used.values())
 
     def _health(self) -> list[Metric]:
-        saved = self._saved_through / 1000
+        saved = self.saved_through / 1000
         return [
             gauge(
                 "gpuslice_usage_saved_timestamp_seconds",

@@ -55,7 +55,7 @@ class Archive:
         for text in (text for record in aged.items for text in record.data.values()):
             with suppress(Unreadable):
                 page = await asyncio.to_thread(unpack, text, Page)
-                thinned = await self._write(page, NAMED_LATER, None)
+                thinned = await self.write(page, NAMED_LATER)
                 if len(thinned.series) < len(page.series):
                     await self._copy(thinned)
 
@@ -74,9 +74,10 @@ class Archive:
             await in_turns(add_rows(rows, addition.rows()))
         page = Page(period=period, start=start, through=additions[0].through).with_rows(rows)
         detailed_until = str((start + LENGTH[period] + DETAILED_FOR) // 1000) if period == "day" else None
-        return await self._write(page, NAMED[period], detailed_until)
+        return await self.write(page, NAMED[period], detailed_until)
 
-    async def _write(self, page: Page, named: int, detailed_until: str | None) -> Page:
+    async def write(self, page: Page, named: int, detailed_until: str | None = None) -> Page:
+        """Puts a page in the cluster's records, and returns it as it was stored."""
         where = location_of(page.period, page.start, in_namespace=False)
         page, text = await packed(page, named, where.max_bytes)
         body = {

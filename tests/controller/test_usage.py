@@ -15,7 +15,6 @@ from gpuslice.kube.client import connect
 from gpuslice.sandbox.chart import CONTROLLER, NAMESPACE
 from gpuslice.sandbox.cluster import CommandFailed
 from tests.cli.running import gpuslice
-from tests.controller.conftest import controller, new_tenant, tenant  # noqa: F401
 from tests.controller.manifests import gpu_queue, pod, request, template
 
 pytestmark = [pytest.mark.cluster, pytest.mark.slow, pytest.mark.usefixtures("controller")]

@@ -1,0 +1,39 @@
+"""The checker's own account of the GPU time that claims have held, to compare with `gpuslice usage`."""
+
+from collections import defaultdict
+from collections.abc import Collection, Mapping
+from fractions import Fraction
+
+from e2e.chaos.checker.findings import Findings, Kind
+
+TOLERANCE = 0.01
+
+
+class Hours:
+    def __init__(self, findings: Findings, namespaces: Collection[str]) -> None:
+        self._findings, self._namespaces = findings, namespaces
+        self.held: dict[str, float] = defaultdict(float)
+        """GPU seconds by namespace, of the charges that have ended."""
+        self.reported: dict[str, float] = {}
+        self._charges: dict[str, tuple[Fraction, float]] = {}
+
+    def see(self, uid: str, namespace: str, charge: Fraction, at: float) -> None:
+        before, since = self._charges.pop(uid, (Fraction(), at))
+        if namespace in self._namespaces:
+            self.held[namespace] += float(before) * (at - since)
+            if charge:
+                self._charges[uid] = charge, at
+
+    def compare(self, reported: Mapping[str, float], now: float) -> None:
+        """For when no claim is left. No namespace's error may make up for another's."""
+        self.reported = {name: reported.get(name, 0) for name in self._namespaces}
+        if self.error > TOLERANCE:
+            pairs = (f"{name} {self.reported[name]:.1f} for {self.held[name]:.1f}" for name in self.reported)
+            message = f"its GPU seconds are {self.error:.1%} out: {', '.join(pairs)}"
+            self._findings.add(Kind.MISCOUNTED, "gpuslice usage", message, now)
+
+    @property
+    def error(self) -> float:
+        """The sum of the namespaces' errors, as a part of all that was held."""
+        errors = (abs(seconds - self.held[name]) for name, seconds in self.reported.items())
+        return sum(errors) / (sum(self.held.values()) or 1)

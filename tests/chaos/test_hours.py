@@ -1,0 +1,24 @@
+import pytest
+
+from e2e.chaos.checker.findings import Kind
+from tests.chaos.scene import Scene
+
+
+@pytest.mark.parametrize(
+    ("reported", "agrees"),
+    [
+        ({"team": 70.5, "elsewhere": 99}, True),
+        ({"team": 71}, False),
+        ({"team": 69}, False),
+        ({"team": 60, "small": 10}, False),
+    ],
+)
+def test_the_reported_gpu_time_must_be_within_a_percent_of_what_claims_held(reported, agrees):
+    scene = Scene()
+    scene.start("p", memory=10, compute=20)
+    scene.now += 100
+    scene.allocate("p", memory=10, compute=20, resized=(40, 20), applied="True")
+    scene.now += 100
+    scene.free("p")
+    scene.checker.hours.compare(reported, scene.now)
+    assert ((Kind.MISCOUNTED, "gpuslice usage") not in scene.found()) == agrees
