@@ -126,6 +126,13 @@ metrics:
     # Empty means grafana_dashboard: "1".
     labels: {}
 
+# The history that `gpuslice usage` reads.
+usage:
+  # How often the controller asks the plugins what is in use, and saves the figures: from 1s to 30s.
+  interval: 30s
+  # The price of a GPU hour by model, such as {H100: 4.2, L4: 0.6, default: 2}.
+  prices: {}
+
 log:
   # The format of the logs: text or json.
   format: text

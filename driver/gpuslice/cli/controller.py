@@ -1,5 +1,6 @@
 """Defines the command `gpuslice controller`."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
@@ -8,6 +9,7 @@ import typer
 from gpuslice.api.chart import DEFAULT_NAMESPACE
 from gpuslice.api.errors import BadInput
 from gpuslice.api.names import DRIVER
+from gpuslice.api.usage import Price
 from gpuslice.cli import daemon_options, options
 from gpuslice.scheduling.config import ORDERINGS, SchedulerConfig
 from gpuslice.scheduling.placement.policies import DEFAULT_POLICY, POLICIES
@@ -66,6 +68,15 @@ def controller(
         list[str] | None,
         typer.Option(help="Also allocate this DRA driver's claims. Repeat it for each driver."),
     ] = None,
+    usage_interval: Annotated[
+        str, typer.Option(help="Ask the plugins what is in use, and save the figures, this often.")
+    ] = "30s",
+    price: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="MODEL=PRICE", help="The price of a GPU hour. Repeat it for each model, or default."
+        ),
+    ] = None,
     kubeconfig: Annotated[
         Path | None, typer.Option(help="The kubeconfig to use. The default is the pod's service account.")
     ] = None,
@@ -84,6 +95,7 @@ def controller(
     """
     from gpuslice.cli.daemon import run_daemon
     from gpuslice.controller.main import Endpoint, run
+    from gpuslice.controller.usage.accountant import UsageConfig
 
     if placement not in POLICIES:
         raise BadInput(f"there is no placement policy {placement!r}: choose one of {', '.join(POLICIES)}")
@@ -103,8 +115,11 @@ def controller(
         consolidation=consolidation,
         exit_timeout=options.seconds("--exit-timeout", exit_timeout),
     )
+    usage = UsageConfig(options.seconds("--usage-interval", usage_interval), tuple(map(_price, price or ())))
+    if not 1 <= usage.interval <= 30:
+        raise BadInput(f"--usage-interval is {usage_interval}: give one from 1s to 30s")
     run_daemon(
-        run(kubeconfig, namespace, Endpoint(webhook_port, webhook_url, metrics_port), rules),
+        run(kubeconfig, namespace, Endpoint(webhook_port, webhook_url, metrics_port), rules, usage),
         log_format,
         log_level,
     )
@@ -112,3 +127,11 @@ def controller(
 
 def _seconds_or_never(flag: str, text: str) -> float | None:
     return None if text == "never" else options.seconds(flag, text)
+
+
+def _price(text: str) -> Price:
+    model, _, amount = text.partition("=")
+    with suppress(ValueError):
+        if model and 0 <= float(amount) <= 1e9:
+            return Price(model="" if model == "default" else model, per_gpu_hour=float(amount))
+    raise BadInput(f"--price {text[:80]!r} is not a model and its price: write one such as H100=4.2")

@@ -56,6 +56,7 @@ spec:
               "min-run-time" (.Values.controller.reclaim).minRunTime
               "budget-deadline" (.Values.controller.reclaim).budgetDeadline
               "max-grace-period" (.Values.controller.reclaim).maxGracePeriod
+              "usage-interval" (.Values.usage).interval
               "exit-timeout" (.Values.controller.reclaim).exitTimeout }}
         {{- if not (has (toString $value) (list "" "<nil>")) }}
         - {{ printf "--%s=%v" $flag $value | quote }}
@@ -70,6 +71,9 @@ spec:
         {{- end }}
         {{- range .Values.controller.otherDrivers }}
         - {{ printf "--other-driver=%s" . | quote }}
+        {{- end }}
+        {{- range $model, $price := (.Values.usage).prices }}
+        - {{ printf "--price=%s=%v" $model $price | quote }}
         {{- end }}
         {{- include "gpuslice.logFlags" . | nindent 8 }}
         {{- with include "gpuslice.metricsPort" . }}
