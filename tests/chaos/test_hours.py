@@ -8,7 +8,7 @@ from tests.chaos.scene import Scene
     ("reported", "agrees"),
     [
         ({"team": 70.5, "elsewhere": 99}, True),
-        ({"team": 71}, False),
+        ({"team": 72}, False),
         ({"team": 69}, False),
         ({"team": 60, "small": 10}, False),
     ],

@@ -89,7 +89,7 @@ def leader(plane, node):
         plane.create_namespace(tenant.namespace)
     queues = gpu_queue("all"), gpu_queue("red", red, parent="all", guarantee=1, limit=1)
     plane.apply(*queues, gpu_queue("blue", blue, guarantee=0.5, parent="gone"))
-    values = {"controller.reclaim.minRunTime": "0s"}
+    values = {"controller.reclaim.minRunTime": "0s", "usage.interval": "1s"}
     with (
         hollow_nodes(plane, Hollow(gpus="2xA100")),
         local_controller(plane, values=values, flags=[f"--metrics-port={port}"]),
@@ -105,7 +105,8 @@ def leader(plane, node):
         def settled(page):
             reasons = {each.labels["reason"] for each in page.series("gpuslice_queue_waiting_pods")}
             granted = page.value("gpuslice_resizes_total", result="granted")
-            return granted and reasons == {"OverQuota", "MissingClaimTemplate"}
+            accounted = page.value("gpuslice_usage_held_gpu_seconds_total", workload="pod/owner")
+            return granted and accounted and reasons == {"OverQuota", "MissingClaimTemplate"}
 
         story.busy = page_when(port, settled, "the line to settle")
         blue.clear_out()
@@ -202,8 +203,19 @@ def test_the_leader_counts_its_decisions(leader, node):
     assert (expiry - time.time()) / 86_400 == approx(365, abs=1)
 
 
+def test_the_leader_counts_usage_by_queue_and_workload(leader):
+    def of(name, **labels):
+        return sum(each.value for each in leader.busy.series(f"gpuslice_usage_{name}_total", **labels))
+
+    assert of("evictions", queue="blue", namespace="blue") == of("evictions") == 1
+    assert 0 < of("borrowed_gpu_seconds", queue="blue") < of("held_gpu_seconds", queue="blue")
+    assert of("borrowed_gpu_seconds", queue="red") == of("measured_gpu_seconds") == 0
+
+
 def test_a_queues_series_go_with_it(leader):
-    assert 'queue="blue"' not in leader.later.text
+    """Those of usage stay for some minutes, so that Prometheus sees their last increase."""
+    left = {each.name for each in leader.later.samples if each.labels.get("queue") == "blue"}
+    assert all(name.startswith("gpuslice_usage_") for name in left)
 
 
 def test_promtool_finds_no_fault_with_the_names(pages):

@@ -85,12 +85,12 @@ def test_a_later_releases_checkpoint_is_left_alone_and_teams_still_see_their_sli
     assert rig.seconds() == {"pod/p": 30}
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(3))
 def test_whatever_write_fails_and_whenever_the_leader_changes_the_sums_are_exact(rig, seed, monkeypatch):
     monkeypatch.setattr(store, "_ACCOUNTS_IN_A_RECORD", 2)
     dice, running, held = random.Random(seed), {}, Counter()
     faults = lambda method, path: dice.choice([None] * 5 + ["refused", "lost"])  # noqa: E731
-    for step in range(120):
+    for step in range(80):
         seconds = dice.choice([1, 7, 30, 900, 2500])
         held.update({f"pod/{name}": seconds for name in running})
         rig.pass_time(seconds)

@@ -193,7 +193,7 @@ def test_the_counters_begin_at_zero_follow_the_report_and_are_bounded(rig, monke
     assert rig.accountant.counters.text.count(b"# TYPE gpuslice_usage_held") == 1
     for number in range(4):
         rig.stop(f"p{number}")
-    rig.run(900, every=300)
+    rig.run(1200, every=300)
     assert held() == {}
 
 

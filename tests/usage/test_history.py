@@ -10,6 +10,7 @@ from pathlib import Path
 import msgspec
 import pytest
 
+from gpuslice.accounting import thinning
 from gpuslice.accounting.pages import OTHER, Figures, Page, Series, Unreadable, unpack
 from gpuslice.accounting.subjects import label_in
 from gpuslice.controller.usage import archive
@@ -137,11 +138,12 @@ def held_by(page, name_of):
     return sums
 
 
-async def test_a_crowded_page_keeps_its_largest_workloads_and_all_sums_by_namespace_and_by_team():
+async def test_a_crowded_page_keeps_its_largest_workloads_and_all_sums_by_namespace_and_by_team(monkeypatch):
+    monkeypatch.setattr(thinning, "_MAX_MERGED_ROWS", 10)
     page = crowded(namespaces=5, workloads=2000)
     before = msgspec.json.encode(page)
     thinned, _ = await packed(page, named=100, max_bytes=10**6)
-    assert len(thinned.series) <= 100 + 5 * 2 * 3 and msgspec.json.encode(page) == before
+    assert len(thinned.series) <= 100 + 5 * 2 * 6 and msgspec.json.encode(page) == before
     for name_of in (lambda each: (each.queue, each.namespace), lambda each: label_in(each.labels, "team")):
         assert held_by(thinned, name_of) == held_by(page, name_of)
     for name_of in (lambda each: each.workload, lambda each: label_in(each.labels, "run")):

@@ -61,7 +61,7 @@ def label_in(labels: str, key: str) -> str | None:
 
 
 def _joined(pairs: Iterable[str]) -> str:
-    kept, room = [], MAX_LABEL_CHARACTERS
+    kept, room = list[str](), MAX_LABEL_CHARACTERS
     for pair in sorted(pairs, key=lambda pair: (len(pair), pair)):
         if (room := room - len(pair) - 1) < 0:
             return ",".join([*sorted(kept), OTHER])

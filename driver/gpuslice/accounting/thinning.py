@@ -85,7 +85,8 @@ def _with_fewer_labels(rows: Rows, most: int) -> Steps[Rows]:
         yield
     few = [key for key, _ in coverage.most_common() if len(values[key]) <= most][:_KEYS_TRIED]
     chosen: list[str] = []
-    for key in sorted(few, key=lambda key: len(values[key])):
+    common = max(coverage.values(), default=0) // 4  # A key that few pods have must not use up the room.
+    for key in sorted(few, key=lambda key: (coverage[key] < common, len(values[key]))):
         sets = set()
         for pairs in parsed.values():
             sets.add(tuple(map(pairs.get, (*chosen, key))))

@@ -85,10 +85,10 @@ class UsageReader:
                 if history := self.slices.get(use.slice.id):
                     history.read_total(now, use.memory, use.charged_ns / 1e9)
             for claim, each in self.held():
-                if use := self.reported.get(each.id):
+                if counted := self.reported.get(each.id):
                     meter = self._totals.of(_id_of(claim, each), time.time())
-                    meter.read_total(time.time(), use.charged_ns / 1e9, status.uptime)
-                    meter.note_peaks(use.memory, use_of(self.slices[each.id], now).compute)
+                    meter.read_total(time.time(), counted.charged_ns / 1e9, status.uptime)
+                    meter.note_peaks(counted.memory, use_of(self.slices[each.id], now).compute)
             await asyncio.sleep(interval)
 
     async def _follow_nvml(self, interval: float) -> NoReturn:

@@ -11,7 +11,7 @@ from gpuslice.api.text import printable
 from gpuslice.commands.usage.report import Row
 
 _MONTH = (
-    "(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)(?:uary|ruary|ch|il|e|y|ust|t|tember|ober|ember)?"
+    "(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)(?:uary|ruary|ch|il|ust|tember|ober|ember|e|y|t)?"
 )
 # What would become a formula, a truth value, a number or a date. Label values such as 007 and 1e5 do.
 _NOT_TEXT = re.compile(

@@ -56,7 +56,7 @@ class Archive:
             with suppress(Unreadable):
                 page = await asyncio.to_thread(unpack, text, Page)
                 thinned = await self.write(page, NAMED_LATER)
-                if len(thinned.series) < len(page.series):
+                if thinned.series != page.series:
                     await self._copy(thinned)
 
     async def _add(self, period: Period, start: int, additions: Sequence[Page]) -> Page:

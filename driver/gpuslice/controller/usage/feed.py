@@ -70,7 +70,7 @@ class UsageFeed:
 
 
 class RecordedEvictions(EvictionCounts):
-    """Also records each eviction in the history of usage."""
+    """Counts evictions, and records each in the history of usage."""
 
     def __init__(self, cache: Cache, feed: UsageFeed) -> None:
         super().__init__(cache)
