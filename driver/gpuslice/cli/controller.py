@@ -2,17 +2,19 @@
 
 from contextlib import suppress
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from gpuslice.api.chart import DEFAULT_NAMESPACE
 from gpuslice.api.errors import BadInput
 from gpuslice.api.names import DRIVER
-from gpuslice.api.usage import Price
 from gpuslice.cli import daemon_options, options
 from gpuslice.scheduling.config import ORDERINGS, SchedulerConfig
 from gpuslice.scheduling.placement.policies import DEFAULT_POLICY, POLICIES
+
+if TYPE_CHECKING:
+    from gpuslice.api.usage import Price
 
 app = typer.Typer()
 
@@ -129,7 +131,9 @@ def _seconds_or_never(flag: str, text: str) -> float | None:
     return None if text == "never" else options.seconds(flag, text)
 
 
-def _price(text: str) -> Price:
+def _price(text: str) -> "Price":
+    from gpuslice.api.usage import Price
+
     model, _, amount = text.partition("=")
     with suppress(ValueError):
         if model and 0 <= float(amount) <= 1e9:

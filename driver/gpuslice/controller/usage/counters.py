@@ -60,10 +60,10 @@ class UsageCounters:
             yield
         pieces = [_text(more)]
         for field, (name, meaning, unit) in _COUNTERS.items():
-            for first in range(0, max(len(samples), 1), _AT_ONCE):
-                values = (
-                    (labels, getattr(each, field) / unit) for labels, each in samples[first:][:_AT_ONCE]
-                )
+            own = [each for each in samples if each[0]["model"]] if "gpu" in name else samples
+            for first in range(0, max(len(own), 1), _AT_ONCE):
+                some = own[first : first + _AT_ONCE]
+                values = ((labels, getattr(each, field) / unit) for labels, each in some)
                 text = _text([counter(f"gpuslice_usage_{name}_total", meaning, values)])
                 pieces.append(text.split(b"\n", 2)[2] if first else text)  # The heading comes only once.
                 yield
