@@ -98,6 +98,12 @@ class PodClaim(Struct, frozen=True, kw_only=True):
     resource_claim_template_name: str = ""
 
 
+class SchedulingGroup(Struct, frozen=True, kw_only=True):
+    """Names Kubernetes' own PodGroup, if the pod is in one."""
+
+    pod_group_name: str = ""
+
+
 class PodSpec(Struct, frozen=True, kw_only=True):
     node_name: str = ""
     scheduler_name: str = "default-scheduler"
@@ -116,6 +122,7 @@ class PodSpec(Struct, frozen=True, kw_only=True):
     volumes: tuple[Volume, ...] = ()
     scheduling_gates: tuple[Gate, ...] = ()
     resource_claims: tuple[PodClaim, ...] = ()
+    scheduling_group: SchedulingGroup = SchedulingGroup()
 
 
 class ContainerStatus(Struct, frozen=True, kw_only=True):
@@ -158,6 +165,17 @@ class Pod(Object, frozen=True, kw_only=True):
         entries = self.spec.resource_claims + self.status.resource_claim_statuses
         names = (entry.resource_claim_name for entry in entries)
         return {f"{self.metadata.namespace}/{name}" for name in names if name}
+
+
+class SucceededPodSpec(Struct, frozen=True, kw_only=True):
+    resource_claims: tuple[PodClaim, ...] = ()
+    scheduling_group: SchedulingGroup = SchedulingGroup()
+
+
+class SucceededPod(Object, frozen=True, kw_only=True):
+    """Holds only what names the pod's gang, since a cluster may keep very many pods that have ended."""
+
+    spec: SucceededPodSpec = SucceededPodSpec()
 
 
 class NodeSpec(Struct, frozen=True, kw_only=True):

@@ -121,6 +121,10 @@ class Binder:
         if is_gated(state.pod):
             self.start(WriteFinished([state]), partial(self._writer.ungate, state.pod))
 
+    def annotate(self, pod: Pod, annotations: dict[str, str]) -> None:
+        """Writes annotations in the background. A failure is only logged, so the caller must ask again."""
+        self.start(WriteFinished(), partial(self._writer.annotate, pod, annotations))
+
     def deallocate(
         self, states: Sequence[PodState], claims: Sequence[ResourceClaim], despite: Pod | None = None
     ) -> None:

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
-from gpuslice.api.allocations import is_usable_on
+from gpuslice.api.allocations import is_usable_on, reserved_pods
 from gpuslice.api.core import NodeAffinity, Pod
 from gpuslice.api.meta import NodeSelector
 from gpuslice.api.names import CLAIM_FINALIZER, EXPECTED_START, GATE, PLACE_IN_LINE
@@ -128,7 +128,7 @@ class Writer:
 
     async def _bound_user(self, claim: ResourceClaim, despite: Pod | None) -> Pod | None:
         """Asks the API server for a bound pod that uses the claim, since the informers may lag."""
-        for consumer in claim.status.reserved_for:
+        for consumer in reserved_pods(claim, self._informers.users(claim)):
             with suppress(NotFound):
                 pod = await _retry(partial(self._client.get, PODS, consumer.name, claim.metadata.namespace))
                 known = despite is not None and progress_of(pod) == progress_of(despite)
