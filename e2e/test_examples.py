@@ -1,6 +1,7 @@
 """Every file in claims/ and deviceclasses/ does what its comment says, under `restricted` Pod Security.
 
 A test is named for its file. The examples of one class of tests run at once, each in a namespace of its own.
+Those in claims/operators are in test_operators.py.
 """
 
 import json
@@ -27,7 +28,7 @@ HOLD = workload("info", "--hold=inf")
 
 
 def test_every_example_has_a_test():
-    examples = [*ROOT.glob("claims/*"), *ROOT.glob("deviceclasses/*")]
+    examples = [*ROOT.glob("claims/*.yaml"), *ROOT.glob("deviceclasses/*")]
     assert examples
     scopes = [globals(), *map(vars, (test_resize, TestSlices, TestWholeGpus, TestClasses))]
     tests = {name for scope in scopes for name, each in scope.items() if callable(each)}

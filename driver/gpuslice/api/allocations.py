@@ -23,7 +23,7 @@ def is_pod_group(consumer: Consumer) -> bool:
 
 
 def reserved_pods(claim: ResourceClaim, users: Iterable[Pod]) -> tuple[Consumer, ...]:
-    """Returns the claim's reservations, with those of `users` that are in a PodGroup in place of the group."""
+    """Returns the claim's reservations, with a PodGroup's replaced by one for each of its `users`."""
     groups = {each.name for each in claim.status.reserved_for if is_pod_group(each)}
     members = (
         Consumer(resource="pods", name=pod.metadata.name, uid=pod.metadata.uid)

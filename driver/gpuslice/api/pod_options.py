@@ -6,18 +6,19 @@ from enum import Enum
 from typing import NamedTuple
 
 from gpuslice.api import names
-from gpuslice.api.core import Pod
+from gpuslice.api.core import Pod, SucceededPod
 from gpuslice.api.errors import BadInput
 from gpuslice.api.meta import Object
-from gpuslice.api.owners import deployment_of
+from gpuslice.api.operators import operator_of
 from gpuslice.api.times import parse_duration
 from gpuslice.api.validation import is_dns_subdomain
 
 
 class GangApi(Enum):
-    """The project whose labels or annotations name a gang."""
+    """The project whose labels, annotations or fields name a gang."""
 
     GPUSLICE = "gpuslice"
+    KUBERNETES = "Kubernetes"
     KUEUE = "Kueue"
     VOLCANO = "Volcano"
     SCHEDULER_PLUGINS = "scheduler-plugins"
@@ -32,12 +33,13 @@ GANG_KEYS = {
     "scheduling.x-k8s.io/pod-group": GangApi.SCHEDULER_PLUGINS,
 }
 _KUEUE_SIZE = "kueue.x-k8s.io/pod-group-total-count"
-# An MPIJob's launcher and its workers have different owners, and this label in common.
-_KUBEFLOW_JOB = "training.kubeflow.org/job-name"
+_KUEUE_FAST_ADMISSION = "kueue.x-k8s.io/pod-group-fast-admission"
+NO_GANG = "false"
+"""The value of `gpuslice.dev/gang` that keeps a pod out of any gang, whatever else it says."""
 _LONGEST_GANG_NAME = 253
 _KEYS = (
     *GANG_KEYS,
-    *(_KUEUE_SIZE, _KUBEFLOW_JOB, names.GANG_SIZE, names.GANG_MIN_SIZE),
+    *(_KUEUE_SIZE, names.GANG_SCOPE, names.FIRST_RANK, names.GANG_SIZE, names.GANG_MIN_SIZE),
     *(names.QUEUE, names.PREEMPTIBLE, names.MOVABLE, names.RUNTIME, names.FLOPS),
     *(names.RANK_WEIGHTS, names.TOTAL_COMPUTE, names.TOTAL_CPU),
 )
@@ -46,8 +48,8 @@ _KEYS = (
 class GangId(NamedTuple):
     """Identifies a gang, which never spans namespaces.
 
-    `owner` is the uid of the Job or other owner, if the gang is named after one. A pod does not know its
-    Deployment's uid, so for those it is the word `Deployment`.
+    `owner` tells one run of a workload from another of the same name, as far as its pods show that.
+    It is part of a stored format.
     """
 
     namespace: str
@@ -78,29 +80,55 @@ def pod_option(pod: Object, key: str) -> str:
 
 
 def gang_of(pod: Object) -> GangId | None:
-    meta = pod.metadata
-    for key, dialect in GANG_KEYS.items():
-        if name := pod_option(pod, key):
-            return GangId(meta.namespace, name, dialect)
-    if not (pod_option(pod, names.GANG_SIZE) or pod_option(pod, names.RANK_WEIGHTS)):
+    """Returns the gang that the pod names, or else its workload's if it has a size, or else its PodGroup."""
+    if pod_option(pod, names.GANG) == NO_GANG:
         return None
-    if name := meta.labels.get(_KUBEFLOW_JOB, ""):
-        return GangId(meta.namespace, name)
-    if deployment := deployment_of(pod):  # A rollout replaces its members a few at a time.
-        return GangId(meta.namespace, deployment.partition("/")[2], GangApi.GPUSLICE, "Deployment")
-    return GangId(meta.namespace, meta.owner.name, GangApi.GPUSLICE, meta.owner.uid) if meta.owner else None
+    for key, dialect in GANG_KEYS.items():
+        if (name := pod_option(pod, key)) and not (dialect is GangApi.KUEUE and _is_only_counted(pod)):
+            return GangId(pod.metadata.namespace, name, dialect)
+    if _has_size(pod):
+        own = replica_gang(pod) if pod_option(pod, names.GANG_SCOPE) == "replica" else None
+        if gang := own or workload_gang(pod):
+            return gang
+    # kube-scheduler itself holds a PodGroup's other pods until these are let through.
+    if isinstance(pod, Pod | SucceededPod) and pod.spec.resource_claims:
+        name = pod.spec.scheduling_group.pod_group_name
+        return GangId(pod.metadata.namespace, name, GangApi.KUBERNETES) if name else None
+    return None
+
+
+def workload_gang(pod: Object) -> GangId | None:
+    """Returns the gang that is named after the pod's workload, whether or not the pod is in it."""
+    run = operator_of(pod).run(pod)
+    return GangId(pod.metadata.namespace, run.name, owner=run.uid) if run else None
+
+
+def replica_gang(pod: Object) -> GangId | None:
+    """Returns the gang that is named after the pod's Job in a JobSet, or its multi-host replica in Ray."""
+    run = operator_of(pod).replica(pod)
+    return GangId(pod.metadata.namespace, run.name, owner=run.uid) if run else None
 
 
 def has_gang_options(pod: Pod) -> bool:
     """Returns whether the pod has any option of a gang, even if they are incomplete and must be reported."""
-    return any(pod_option(pod, key) for key in (*GANG_KEYS, names.GANG_SIZE, names.RANK_WEIGHTS))
+    return gang_of(pod) is not None or (_has_size(pod) and pod_option(pod, names.GANG) != NO_GANG)
+
+
+def _has_size(pod: Object) -> bool:
+    return bool(pod_option(pod, names.GANG_SIZE) or pod_option(pod, names.RANK_WEIGHTS))
+
+
+def _is_only_counted(pod: Object) -> bool:
+    """Returns whether Kueue has made a group of the pods only to count them, though they come one by one."""
+    one_by_one = pod_option(pod, _KUEUE_FAST_ADMISSION) == "true" or operator_of(pod).name == "StatefulSet"
+    return one_by_one and not _has_size(pod)
 
 
 def same_pod_options(one: Pod, other: Pod) -> bool:
     """Returns whether two versions of a pod have the same options, however else their metadata differ."""
     if (one.metadata.labels, one.metadata.annotations) == (other.metadata.labels, other.metadata.annotations):
         return True
-    return all(pod_option(one, key) == pod_option(other, key) for key in _KEYS)
+    return gang_of(one) == gang_of(other) and all(pod_option(one, k) == pod_option(other, k) for k in _KEYS)
 
 
 def read_pod_options(pod: Pod) -> PodOptions:
@@ -110,11 +138,13 @@ def read_pod_options(pod: Pod) -> PodOptions:
         raise BadInput(f"its gang's name has over {_LONGEST_GANG_NAME} characters: shorten it")
     if preemptible not in ("", "true", "false"):
         raise BadInput(f'{names.PREEMPTIBLE} is {preemptible[:80]!r}: write "true" or "false"')
+    if (scope := pod_option(pod, names.GANG_SCOPE)) not in ("", "workload", "replica"):
+        raise BadInput(f'{names.GANG_SCOPE} is {scope[:80]!r}: write "workload" or "replica"')
     return PodOptions(
         queue=pod_option(pod, names.QUEUE),
         preemptible=preemptible != "false",
         gang=gang,
-        gang_size=_gang_size(pod, gang),
+        gang_size=_gang_size(pod, gang) if has_gang_options(pod) else None,
         gang_min_size=_gang_min_size(pod) if gang else None,
         runtime=_runtime(pod),
         flops=_flops(pod),
@@ -126,7 +156,7 @@ def _gang_size(pod: Pod, gang: GangId | None) -> int | None:
     if pod_option(pod, names.GANG_SIZE):
         key = names.GANG_SIZE
     text, weights = pod_option(pod, key), pod_option(pod, names.RANK_WEIGHTS)
-    if weights and not text and (gang is None or gang.dialect is GangApi.GPUSLICE):
+    if weights and not text and (gang is None or gang.dialect in (GangApi.GPUSLICE, GangApi.KUBERNETES)):
         key, text = names.RANK_WEIGHTS, str(weights.count(",") + 1)
     if not text:
         if gang and gang.dialect in (GangApi.GPUSLICE, GangApi.KUEUE):

@@ -36,11 +36,31 @@ class ResourceQuota(Object, frozen=True, kw_only=True):
     status: QuotaStatus = QuotaStatus()
 
 
+class GangPolicy(Struct, frozen=True, kw_only=True):
+    min_count: int = 1
+
+
+class SchedulingPolicy(Struct, frozen=True, kw_only=True):
+    gang: GangPolicy | None = None
+    """None under the policy `basic`, which has each pod scheduled by itself."""
+
+
 class PodGroupSpec(Struct, frozen=True, kw_only=True):
     min_member: int = 1
+    scheduling_policy: SchedulingPolicy | None = None
+    """Only Kubernetes' own kind has it, in place of `min_member`."""
+
+    @property
+    def is_gang(self) -> bool:
+        return self.scheduling_policy is None or self.scheduling_policy.gang is not None
+
+    @property
+    def size(self) -> int:
+        gang = self.scheduling_policy and self.scheduling_policy.gang
+        return gang.min_count if gang else self.min_member
 
 
 class PodGroup(Object, frozen=True, kw_only=True):
-    """A PodGroup of Volcano or of scheduler-plugins."""
+    """Describes a PodGroup of Kubernetes, of Volcano or of scheduler-plugins."""
 
     spec: PodGroupSpec = PodGroupSpec()

@@ -6,14 +6,12 @@ from functools import lru_cache
 
 from gpuslice.api.core import Container, Pod
 from gpuslice.api.errors import BadInput
-from gpuslice.api.names import RANK_WEIGHTS, TOTAL_COMPUTE, TOTAL_CPU
+from gpuslice.api.names import FIRST_RANK, RANK_WEIGHTS, TOTAL_COMPUTE, TOTAL_CPU
+from gpuslice.api.operators import operator_of
 from gpuslice.api.pod_options import pod_option
 from gpuslice.api.quantity import milli
 from gpuslice.api.resizing import read_weights
 
-# Kubeflow's is first, since a replica of one of its jobs may be a Job's or a StatefulSet's pod as well.
-_KUBEFLOW_INDEX = "training.kubeflow.org/replica-index"
-_INDEX_KEYS = (_KUBEFLOW_INDEX, "batch.kubernetes.io/job-completion-index", "apps.kubernetes.io/pod-index")
 _MOST_MILLICORES = 10**9
 _weights = lru_cache(maxsize=64)(read_weights)
 
@@ -35,7 +33,8 @@ def read_ranks(pod: Pod) -> Ranks | None:
         return None
     if not text or not (compute or cpu):
         raise BadInput(f"{RANK_WEIGHTS} goes with {TOTAL_COMPUTE} or {TOTAL_CPU}: add what is missing")
-    weights, rank = _weights(text, RANK_WEIGHTS), _rank(pod)
+    weights = _weights(text, RANK_WEIGHTS)
+    rank = _rank(pod, len(weights))
     if rank >= len(weights):
         raise BadInput(
             f"it is rank {rank}, but {RANK_WEIGHTS} has {len(weights)} weights: give one for each rank"
@@ -79,12 +78,15 @@ def cpu_limit_warning(pod: Pod) -> str | None:
     )
 
 
-def _rank(pod: Pod) -> int:
-    key = next((key for key in _INDEX_KEYS if re.fullmatch("[0-9]{1,9}", pod_option(pod, key))), None)
-    if key is None:
+def _rank(pod: Pod, count: int) -> int:
+    operator, stated = operator_of(pod), pod_option(pod, FIRST_RANK)
+    if stated and not re.fullmatch("[0-9]{1,9}", stated):
+        raise BadInput(f"{FIRST_RANK} is {stated[:20]!r}: write a whole number, 0 or more")
+    first = int(stated) if stated else operator.first_rank(pod)
+    index = operator.index(pod, count - first)
+    if index is None and not stated:
         raise BadInput(
-            f"it has {RANK_WEIGHTS} but no rank: run it in an Indexed Job, a StatefulSet or a Kubeflow job"
+            f"it has {RANK_WEIGHTS} but no rank: run it in an Indexed Job, a StatefulSet or another workload "
+            f"that numbers its pods, or give its rank in {FIRST_RANK}"
         )
-    owner, role = pod.metadata.owner, pod.metadata.labels.get("training.kubeflow.org/replica-type", "")
-    follows_master = bool(owner and owner.kind == "PyTorchJob" and role.lower() == "worker")
-    return int(pod_option(pod, key)) + follows_master
+    return first + (index or 0)

@@ -5,12 +5,15 @@ step depends only on what the cluster shows, so it can be run again at any point
 """
 
 import asyncio
+from collections import defaultdict
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-from gpuslice.api.allocations import holds_ours
+from msgspec.structs import replace
+
+from gpuslice.api.allocations import holds_ours, is_pod_group, reserved_pods
 from gpuslice.api.chart import CONTROLLER, DAEMON_SET
 from gpuslice.api.core import Pod
 from gpuslice.api.errors import GpusliceError
@@ -171,7 +174,17 @@ async def _gated(client: Client) -> list[Pod]:
 
 
 async def _allocated(client: Client) -> list[ResourceClaim]:
-    return [claim for claim in (await client.list(CLAIMS)).items if holds_ours(claim, [DRIVER])]
+    """Returns the claims that hold our devices, as if a PodGroup's were reserved for each of its pods."""
+    claims = [claim for claim in (await client.list(CLAIMS)).items if holds_ours(claim, [DRIVER])]
+    users: defaultdict[str, list[Pod]] = defaultdict(list)
+    for namespace in {c.metadata.namespace for c in claims if any(map(is_pod_group, c.status.reserved_for))}:
+        for pod in (await client.list(PODS, namespace)).items:
+            for key in () if pod.finished else pod.claim_keys:
+                users[key].append(pod)
+    return [
+        replace(claim, status=replace(claim.status, reserved_for=reserved_pods(claim, users[claim.key])))
+        for claim in claims
+    ]
 
 
 def _unused(claims: Sequence[ResourceClaim], gated: Sequence[Pod]) -> list[ResourceClaim]:

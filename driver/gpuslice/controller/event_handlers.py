@@ -95,7 +95,7 @@ class EventHandlers:
             ),
             SUCCEEDED_PODS: gangs.pod_succeeded,
             **dict.fromkeys(kinds.TAINT_RULES, self._on_taint_rule),
-            **{kind: self._pod_groups(api) for api, kind in kinds.POD_GROUPS.items()},
+            **{kind: self._pod_groups(api) for api, each in kinds.POD_GROUPS.items() for kind in each},
         }
 
     async def sync(self) -> None:
@@ -219,6 +219,8 @@ class EventHandlers:
         self.nominator.pod_changed(old, new)
         for pod in versions:
             self.pods.recount_gang(pod)
+            if group := pod.spec.scheduling_group.pod_group_name:
+                self._work.add(Work.GANG, GangId(pod.metadata.namespace, group, GangApi.KUBERNETES))
             for key in pod.claim_keys if RESIZE in pod.metadata.annotations else ():
                 self._work.add(Work.RESIZE, key)
         if any(pod_option(pod, RANK_WEIGHTS) for pod in versions):

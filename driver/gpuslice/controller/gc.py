@@ -3,7 +3,7 @@
 import logging
 from functools import partial
 
-from gpuslice.api.allocations import holds_ours
+from gpuslice.api.allocations import holds_ours, reserved_pods
 from gpuslice.api.core import Pod
 from gpuslice.api.resource import ResourceClaim
 from gpuslice.api.stuck_pods import was_deleted_before_its_claim
@@ -39,8 +39,9 @@ class GarbageCollector:
         return [claim for claim in found if self._is_ours(claim) and self._is_orphan(claim)]
 
     def _is_orphan(self, claim: ResourceClaim) -> bool:
+        """Returns whether no pod can use it. A PodGroup's reservation would outlast its pods."""
         stuck = {pod.metadata.uid for pod in self._informers.users(claim)}
-        return not self._users(claim) and all(each.uid in stuck for each in claim.status.reserved_for)
+        return not self._users(claim) and all(each.uid in stuck for each in reserved_pods(claim, ()))
 
     def _users(self, claim: ResourceClaim) -> list[Pod]:
         return [pod for pod in self._informers.users(claim) if not was_deleted_before_its_claim(pod)]

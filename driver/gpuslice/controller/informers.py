@@ -2,13 +2,15 @@
 
 import asyncio
 import logging
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterable, Mapping
 from enum import Enum, auto
 from typing import Any, NamedTuple, TypeVar
 
-from gpuslice.api.core import Pod
+from gpuslice.api.core import Pod, SucceededPod
 from gpuslice.api.meta import Object
+from gpuslice.api.pod_options import GangId
+from gpuslice.api.policy import PodGroup
 from gpuslice.api.resource import DeviceTaintRule, ResourceClaim
 from gpuslice.kube import kinds
 from gpuslice.kube.client import Client
@@ -22,7 +24,7 @@ R = TypeVar("R")
 
 log = logging.getLogger(__name__)
 
-SUCCEEDED_PODS = kinds.Kind("v1", "Pod", "pods", Object)
+SUCCEEDED_PODS = kinds.Kind("v1", "Pod", "pods", SucceededPod)
 
 
 class ObjectChanged(NamedTuple):
@@ -84,11 +86,16 @@ class Informers:
         self._users: defaultdict[str, set[str]] = defaultdict(set)  # The keys of pods, by a claim's key.
         self.unreserved: set[str] = set()
         """The keys of the claims that are allocated, and reserved for no one."""
+        self.pods_without_claims: Counter[str] = Counter()
+        """By the key of Kubernetes' own PodGroup, its pods that kube-scheduler counts and we never hold."""
         self.released = ReleasedPods()
         self.taint_rules: Mapping[str, DeviceTaintRule] = {}
         self.queues = self._watch(kinds.QUEUES, optional=True)
         self.resource_quotas = self._watch(kinds.RESOURCE_QUOTAS)
-        self.pod_groups = {api: self._watch(kind, optional=True) for api, kind in kinds.POD_GROUPS.items()}
+        self.pod_groups = {
+            api: [self._watch(kind, optional=True) for kind in versions]
+            for api, versions in kinds.POD_GROUPS.items()
+        }
         self._watch(SUCCEEDED_PODS, fields="status.phase=Succeeded")
         self.pods = self._watch(kinds.PODS, fields="status.phase!=Succeeded,status.phase!=Failed")
         self.claims = self._watch(kinds.CLAIMS)
@@ -112,6 +119,12 @@ class Informers:
     def users(self, claim: ResourceClaim) -> list[Pod]:
         """Returns the live pods that name this claim."""
         return [self.pods.objects[key] for key in self._users.get(claim.key, ())]
+
+    def pod_group(self, gang: GangId) -> PodGroup | None:
+        key = f"{gang.namespace}/{gang.name}"
+        return next(
+            filter(None, (each.objects.get(key) for each in self.pod_groups.get(gang.dialect, ()))), None
+        )
 
     def latest(self, pod: Pod) -> Pod | None:
         """Returns the pod as it is now, unless it has gone."""
@@ -138,6 +151,12 @@ class Informers:
                 (self._users[key].add if pod is new else self._users[key].discard)(pod.key)
                 if not self._users[key]:
                     del self._users[key]
+            name = pod.spec.scheduling_group.pod_group_name
+            if name and not (pod.spec.resource_claims or pod.metadata.deletion_timestamp):
+                group = f"{pod.metadata.namespace}/{name}"
+                self.pods_without_claims[group] += 1 if pod is new else -1
+                if not self.pods_without_claims[group]:
+                    del self.pods_without_claims[group]
 
     async def _served(self, versions: Iterable[kinds.Kind[T]]) -> kinds.Kind[T] | None:
         for kind in versions:

@@ -8,7 +8,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-from gpuslice.api.allocations import holds_ours, is_reserved, is_usable_on
+from gpuslice.api.allocations import holds_ours, is_pod_group, is_reserved, is_usable_on
 from gpuslice.api.core import Pod, PodClaim
 from gpuslice.api.errors import BadInput
 from gpuslice.api.gates import is_gated, is_held_by_others
@@ -235,7 +235,7 @@ class PodSyncer:
             claim
             for claim in (claims.ours if isinstance(claims, PodClaims) else ())
             if claim.status.allocation
-            and all(consumer.resource == "pods" for consumer in claim.status.reserved_for)
+            and all(each.resource == "pods" or is_pod_group(each) for each in claim.status.reserved_for)
             and not any(relies_on(other, claim) for other in self.informers.users(claim))
         ]
 

@@ -50,8 +50,12 @@ RESOURCE_QUOTAS = Kind("v1", "ResourceQuota", "resourcequotas", policy.ResourceQ
 BUDGETS = Kind("policy/v1", "PodDisruptionBudget", "poddisruptionbudgets", policy.PodDisruptionBudget)
 QUEUES = Kind(CONFIG_API_VERSION, "GPUQueue", "gpuqueues", queue.GPUQueue)
 POD_GROUPS = {
-    GangApi.VOLCANO: Kind("scheduling.volcano.sh/v1beta1", "PodGroup", "podgroups", policy.PodGroup),
-    GangApi.SCHEDULER_PLUGINS: Kind("scheduling.x-k8s.io/v1alpha1", "PodGroup", "podgroups", policy.PodGroup),
+    api: tuple(Kind(version, "PodGroup", "podgroups", policy.PodGroup) for version in versions)
+    for api, versions in {
+        GangApi.KUBERNETES: ["scheduling.k8s.io/v1beta1", "scheduling.k8s.io/v1alpha2"],
+        GangApi.VOLCANO: ["scheduling.volcano.sh/v1beta1"],
+        GangApi.SCHEDULER_PLUGINS: ["scheduling.x-k8s.io/v1alpha1"],
+    }.items()
 }
 EVENTS = Kind("v1", "Event", "events", Object)
 CLASSES = Kind(_DRA, "DeviceClass", "deviceclasses", resource.DeviceClass)

@@ -35,7 +35,7 @@ rules:
 - apiGroups: [gpuslice.dev]
   resources: [gpuqueues/status]
   verbs: [patch]
-- apiGroups: [scheduling.volcano.sh, scheduling.x-k8s.io]
+- apiGroups: [scheduling.k8s.io, scheduling.volcano.sh, scheduling.x-k8s.io]
   resources: [podgroups]
   verbs: [list, watch]
 - apiGroups: [""]

@@ -1,15 +1,24 @@
 """Defines the record of one gang, and says what its members show of it."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 from gpuslice.api.core import Pod
 from gpuslice.api.errors import BadInput
-from gpuslice.api.pod_options import GangApi, GangId, PodOptions, read_pod_options
-from gpuslice.controller.failures.lost_members import Losses
-from gpuslice.scheduling.gang.membership import (
-    ScheduledMember,
+from gpuslice.api.names import GANG_SCOPE
+from gpuslice.api.pod_options import (
+    GangApi,
+    GangId,
+    PodOptions,
+    pod_option,
+    read_pod_options,
+    replica_gang,
+    workload_gang,
 )
+from gpuslice.api.ranks import read_ranks
+from gpuslice.controller.failures.lost_members import Losses
+from gpuslice.scheduling.gang.membership import GangStatus, ScheduledMember
 from gpuslice.scheduling.workload import Member
 
 
@@ -24,9 +33,15 @@ class TrackedGang:
     """By key, all members that are not being deleted."""
     sizes: dict[str, int] = field(default_factory=dict)
     min_sizes: dict[str, int] = field(default_factory=dict)
+    ranks: dict[str, int] = field(default_factory=dict)
+    replicas: dict[str, GangId] = field(default_factory=dict)
+    """For each member whose Job or multi-host replica may turn out to be a gang by itself, that gang."""
+    annotated_at: dict[str, float] = field(default_factory=dict)
     scheduled: dict[str, ScheduledMember] = field(default_factory=dict)
     queued: set[str | GangId] = field(default_factory=set)
     changed_at: float = 0
+    joined_at: float = 0
+    """When the latest member came."""
     unreported_since: float | None = None
     partial_since: float | None = None
     timed_out_at: float = 0
@@ -34,6 +49,29 @@ class TrackedGang:
     @property
     def has_gpus(self) -> bool:
         return any(each.claims for each in self.scheduled.values())
+
+    def absent(self, count: GangStatus) -> int:
+        """Returns how many members do not exist yet."""
+        return max(0, count.size - count.succeeded - len(self.members))
+
+    def add(self, pod: Pod) -> None:
+        key, options = pod.key, stated_options(pod)
+        self.members[key] = pod
+        if options.gang_size:
+            self.sizes[key] = options.gang_size
+        if options.gang_min_size:
+            self.min_sizes[key] = options.gang_min_size
+        with suppress(BadInput):
+            if ranks := read_ranks(pod):
+                self.ranks[key] = ranks.rank
+        is_open = self.id == workload_gang(pod) and not pod_option(pod, GANG_SCOPE)
+        if is_open and (replica := replica_gang(pod)):
+            self.replicas[key] = replica
+
+    def remove(self, key: str) -> Pod:
+        for stated in (self.sizes, self.min_sizes, self.ranks, self.replicas):
+            stated.pop(key, None)
+        return self.members.pop(key)
 
 
 def is_not_ours(gang: TrackedGang, ready: Sequence[Member]) -> bool:

@@ -1,20 +1,29 @@
 """Counts the members of each gang, and reviews a gang whenever one of them changes."""
 
 import logging
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from gpuslice.api.allocations import is_usable_on
 from gpuslice.api.core import Pod
 from gpuslice.api.meta import Object
-from gpuslice.api.names import GANG_SIZE, QUEUE, RELEASED
+from gpuslice.api.names import GANG, GANG_SCOPE, RELEASED
+from gpuslice.api.operators import Start, operator_of
 from gpuslice.api.owners import is_rolling_out
-from gpuslice.api.pod_options import GangApi, GangId, gang_of
+from gpuslice.api.pod_options import NO_GANG, GangApi, GangId, gang_of, workload_gang
 from gpuslice.controller.binder import Binder
 from gpuslice.controller.evictor import Evictor
 from gpuslice.controller.failures.lost_members import Losses, LossReviewer, LostMember
-from gpuslice.controller.gangs.messages import MAX_EXTRAS_QUEUED, behind_other_members, incomplete
-from gpuslice.controller.gangs.tracked import TrackedGang, is_not_ours, stated_options
+from gpuslice.controller.gangs.messages import (
+    MAX_EXTRAS_QUEUED,
+    behind_earlier_group,
+    behind_other_members,
+    incomplete,
+)
+from gpuslice.controller.gangs.sizes import size_of
+from gpuslice.controller.gangs.stages import first_stage, has_earlier_group, in_gangs_of_their_own
+from gpuslice.controller.gangs.tracked import TrackedGang, is_not_ours
 from gpuslice.controller.informers import Informers, Work
 from gpuslice.controller.pod_sync import PodClaims, PodSyncer
 from gpuslice.controller.pods import PendingPods
@@ -22,14 +31,11 @@ from gpuslice.controller.status.resource_quotas import blocking_resource_quota
 from gpuslice.kube.clock import Clock
 from gpuslice.kube.workqueue import DelayingQueue
 from gpuslice.scheduling.cache.cache import Cache
-from gpuslice.scheduling.gang.capacity import MAX_MEMBERS
 from gpuslice.scheduling.gang.membership import (
     GangStatus,
     ScheduledMember,
-    agree,
     gang_status,
 )
-from gpuslice.scheduling.outcomes import InvalidReason
 from gpuslice.scheduling.reasons import INTERNAL_ERROR, Reason, Status
 from gpuslice.scheduling.workload import Member
 
@@ -37,9 +43,10 @@ log = logging.getLogger(__name__)
 
 # Members come in a stream, so they are told who is missing once it has paused, or has gone on this long.
 _QUIET, _MAX_SILENCE = 1.0, 10.0
-# How long a group in another scheduler's terms gets to show a GPU, or its kind of PodGroup to be installed.
+# How long a group in another scheduler's terms gets to show a GPU, or its kind of PodGroup to be installed,
+# and how long an operator gets to make the rest of a gang before it seems to await the first pods.
 _GRACE = 10.0
-# Between two attempts to evict a gang.
+# Between two attempts to evict a gang, or to annotate a member.
 _RETRY = 10.0
 
 
@@ -63,6 +70,7 @@ class GangTracker:
         self._gangs: dict[GangId, TrackedGang] = {}
         self._gang_of: dict[str, TrackedGang] = {}
         self._succeeded: defaultdict[GangId, dict[str, Object]] = defaultdict(dict)
+        self._staged_timed_out_at = -math.inf
 
     def pod_succeeded(self, old: Object | None, new: Object | None) -> None:
         for pod in (old, new):
@@ -84,6 +92,8 @@ class GangTracker:
 
     def keep_room(self, name: GangId, lost: ScheduledMember, until: float) -> None:
         """Expects a successor for a lost member until then, if the gang turns out to lack one."""
+        if name not in self._gangs:  # An earlier release may have saved it under the pod's direct owner.
+            name = workload_gang(lost.pod) or name
         if gang := self._gangs.get(name):
             reservation = self._cache.replacement_for(name, lost)
             gang.losses.members[lost.pod.metadata.uid] = LostMember(lost, reservation, until)
@@ -119,27 +129,21 @@ class GangTracker:
         pod = self._informers.pods.objects.get(key)
         name = gang_of(pod) if pod and not pod.metadata.deletion_timestamp else None
         scheduled = self._as_scheduled(pod) if pod and name else None
-        lost = None
+        lost = before = None
         if gang := self._gang_of.pop(key, None):
-            del gang.members[key]
-            gang.sizes.pop(key, None)
-            gang.min_sizes.pop(key, None)
-            old = gang.scheduled.pop(key, None)
-            stays = (
-                old and scheduled and name == gang.id and scheduled.pod.metadata.uid == old.pod.metadata.uid
-            )
-            if old and not stays:
+            before, old = gang.remove(key), gang.scheduled.pop(key, None)
+            is_same = pod and not pod.metadata.deletion_timestamp and pod.metadata.uid == before.metadata.uid
+            if old and not (is_same and (scheduled or name != gang.id)):  # To be relabelled is no loss.
                 lost = gang.id, old
+            if not is_same or name != gang.id:
+                before = None
+                gang.annotated_at.pop(key, None)
             gang.changed_at = now
             self._work.add(Work.GANG, gang.id)
         if pod and name:
             gang = self._gang_of[key] = self._gangs.setdefault(name, TrackedGang(name, now, Losses(name)))
-            gang.members[key], gang.changed_at = pod, now
-            options = stated_options(pod)
-            if options.gang_size:
-                gang.sizes[key] = options.gang_size
-            if options.gang_min_size:
-                gang.min_sizes[key] = options.gang_min_size
+            gang.add(pod)
+            gang.changed_at, gang.joined_at = now, gang.joined_at if before else now
             if scheduled:
                 gang.scheduled[key] = scheduled
                 gang.losses.members.pop(pod.metadata.uid, None)
@@ -163,12 +167,20 @@ class GangTracker:
         return [state.member for state in states if state and state.member]
 
     def _review(self, gang: TrackedGang, now: float) -> None:
+        if self._hand_over(gang, now):
+            self._set_queued(gang, {})
+            return
         ready = self._ready(gang)
         size = self._size(gang, ready, now)
         scheduled, succeeded = [e.pod for e in gang.scheduled.values()], self._succeeded.get(gang.id, {})
         min_size = min(gang.min_sizes.values(), default=None)
         count = gang_status(
-            size if isinstance(size, int) else 0, scheduled, ready, succeeded.values(), min_size
+            size if isinstance(size, int) else 0,
+            scheduled,
+            ready,
+            succeeded.values(),
+            min_size,
+            is_one_run=bool(gang.id.owner),
         )
         gang.losses.is_finishing = bool(scheduled) and (gang.losses.is_finishing or count.succeeded > 0)
         self._losses.keep_rooms(gang.losses, count.lacking if gang.has_gpus else 0, now)
@@ -176,12 +188,16 @@ class GangTracker:
         self._time_out_if_partial(gang, count, now)
         problem = incomplete(gang, count) if isinstance(size, int) else size
         if is_not_ours(gang, ready) and (problem is None or self._waited(gang, gang.since + _GRACE, now)):
+            self._let_go(gang, ready)
+        elif has_earlier_group(gang, ready):
             self._set_queued(gang, {})
-            for state in self._pods.of([each.pod for each in ready]):
-                self._binder.ungate(state)
+            self._report(gang, count, behind_earlier_group(gang), now)
         elif problem:
-            self._set_queued(gang, {})
-            self._report(gang, count, problem, now)
+            first = self._due_first(gang, count, now)
+            self._start_first(gang, count, first)
+            self._report(gang, count, problem, now, but=first)
+        elif gang.replicas and not (gang.queued or gang.scheduled or self._has_paused(gang, now)):
+            pass  # The first pods of several Jobs may add up to a size that is meant for each of them.
         else:
             gang.unreported_since = None
             self._enqueue(gang, count)
@@ -200,30 +216,55 @@ class GangTracker:
         if extras := self._pods.of([each.pod for each in count.ready if each.pod.key not in keys]):
             self._syncer.keep_waiting(extras, behind_other_members(gang, count))
 
+    def _hand_over(self, gang: TrackedGang, now: float) -> bool:
+        """Annotates the members that belong in another gang or in none, and returns whether there are any.
+
+        One pod cannot show that, and all that reads its gang later has only the pod to go by.
+        """
+        group = None if gang.sizes else self._informers.pod_group(gang.id)
+        if group and not group.spec.is_gang:
+            pods, annotation = list(gang.members.values()), {GANG: NO_GANG}
+        else:
+            pods, annotation = in_gangs_of_their_own(gang, self._gangs), {GANG_SCOPE: "replica"}
+        for pod in pods:
+            if now >= gang.annotated_at.get(pod.key, -math.inf) + _RETRY:
+                gang.annotated_at[pod.key] = now
+                self._binder.annotate(pod, annotation)
+        if pods:
+            self._waited(gang, now + _RETRY, now)
+        return bool(pods)
+
     def _size(self, gang: TrackedGang, ready: Sequence[Member], now: float) -> int | Status:
-        queues = {each.pod.key: each.queue for each in ready if each.options.queue}
-        for key, stated in ((QUEUE, queues), (GANG_SIZE, gang.sizes)):
-            values = set(stated.values())
-            if len(values) > 1 and not agree((gang.members[pod], value) for pod, value in stated.items()):
-                listed = " and ".join(sorted(map(str, values))[:2])
-                message = f"{gang.id}: its pods have {key} {listed}: give them all the same"
-                return Status(InvalidReason.BAD_GANG, message)
-        size = min(gang.sizes.values(), default=1)  # A rollout may be changing it.
-        if not gang.sizes and (groups := self._informers.pod_groups.get(gang.id.dialect)):
-            if group := groups.objects.get(f"{gang.id.namespace}/{gang.id.name}"):
-                size = max(group.spec.min_member, 1)
-            elif groups.served or not self._waited(gang, gang.since + _GRACE, now):
-                return Status(
-                    Reason.MISSING_POD_GROUP,
-                    f"{gang.id} has no PodGroup of {gang.id.dialect.value} to give its size: create it, "
-                    f"or add {GANG_SIZE} to its pods",
-                )
-        if size > MAX_MEMBERS:
-            message = f"{gang.id} has size {size}, and the most is {MAX_MEMBERS}: split it"
-            return Status(InvalidReason.BAD_GANG, message)
+        size = size_of(gang, ready, self._informers)
+        if isinstance(size, Status) and size.reason == Reason.MISSING_POD_GROUP:
+            is_installed = any(each.served for each in self._informers.pod_groups[gang.id.dialect])
+            return size if is_installed or not self._waited(gang, gang.since + _GRACE, now) else 1
         return size
 
-    def _report(self, gang: TrackedGang, count: GangStatus, status: Status, now: float) -> None:
+    def _due_first(self, gang: TrackedGang, count: GangStatus, now: float) -> Sequence[Member]:
+        """Returns the members to start without the rest, because their operator waits for them."""
+        members, start = first_stage(gang, count)
+        if start is Start.FIRST_IF_ALONE and (
+            not self._waited(gang, gang.joined_at + _GRACE, now)
+            or blocking_resource_quota(self._informers, [each.pod for each in members], ())
+        ):
+            return ()
+        return members
+
+    def _start_first(self, gang: TrackedGang, count: GangStatus, first: Sequence[Member]) -> None:
+        if any(each.claims for each in first):
+            self._set_queued(gang, {gang.id: first}, count.scheduled)
+        else:
+            self._let_go(gang, first)
+
+    def _let_go(self, gang: TrackedGang, members: Sequence[Member]) -> None:
+        self._set_queued(gang, {})
+        for state in self._pods.of([each.pod for each in members]):
+            self._binder.ungate(state)
+
+    def _report(
+        self, gang: TrackedGang, count: GangStatus, status: Status, now: float, but: Sequence[Member] = ()
+    ) -> None:
         gang.unreported_since = gang.unreported_since or now
         if not self._waited(gang, min(gang.changed_at + _QUIET, gang.unreported_since + _MAX_SILENCE), now):
             return
@@ -231,10 +272,11 @@ class GangTracker:
         waiting = [pod for key, pod in gang.members.items() if key in self._pods.states]
         without_claims = [pod for pod in waiting if self._syncer.claims_of(pod) is None]
         if status.reason == Reason.GANG_INCOMPLETE:
-            like = list(gang.members.values()) if len(gang.members) + count.succeeded < count.size else []
+            like = list(gang.members.values()) if gang.absent(count) else []
             if cause := blocking_resource_quota(self._informers, like, without_claims):
                 status = Status(status.reason, f"{status.message} {cause}", exact=True)
-        states = self._pods.of([*(each.pod for each in count.ready), *without_claims])
+        told = set(count.ready).difference(but)
+        states = self._pods.of([*(each.pod for each in count.ready if each in told), *without_claims])
         self._syncer.keep_waiting([state for state in states if not state.writing], status)
 
     def _set_queued(
@@ -267,7 +309,12 @@ class GangTracker:
         timeout, deadline = self._cache.config.gang_timeout, self._cache.config.budget_deadline
         gang.partial_since = gang.partial_since or now
         due = gang.partial_since + timeout
-        if self._waited(gang, max(due, gang.timed_out_at + _RETRY), now):
+        # Gangs that start in stages may each hold what another lacks, so ending one may be enough for all.
+        is_staged = any(operator_of(p).start(p) is not Start.WITH_THE_REST for p in gang.members.values())
+        turn = self._staged_timed_out_at + timeout / 2 if is_staged and not gang.timed_out_at else 0
+        if self._waited(gang, max(due, turn, gang.timed_out_at + _RETRY), now):
+            if is_staged and not gang.timed_out_at:
+                self._staged_timed_out_at = now
             gang.timed_out_at = now  # A disruption budget may refuse, so it is tried again.
             self._waited(gang, now + _RETRY, now)
             message = (
@@ -278,6 +325,9 @@ class GangTracker:
                 deadline is not None and now >= due + deadline,
             )
             self._evictor.evict(list(gang.members.values()), status, despite_budgets=overdue)
+
+    def _has_paused(self, gang: TrackedGang, now: float) -> bool:
+        return self._waited(gang, min(gang.joined_at + _QUIET, gang.since + _MAX_SILENCE), now)
 
     def _waited(self, gang: TrackedGang, until: float, now: float) -> bool:
         """Returns whether the time has come. If it has not, the gang is reviewed again then."""

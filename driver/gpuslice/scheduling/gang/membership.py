@@ -78,13 +78,18 @@ def gang_status(
     ready: Collection[Member],
     succeeded: Collection[Object],
     min_size: int | None = None,
+    *,
+    is_one_run: bool = False,
 ) -> GangStatus:
-    """Counts the members. One that has succeeded counts, unless it is of an earlier run of the same name."""
+    """Counts the members. One that has succeeded counts, unless it is of an earlier run of the same name.
+
+    `is_one_run` says that the gang's identity rules that out.
+    """
     owners = {pod.metadata.owner for pod in (*scheduled, *(each.pod for each in ready))} - {None}
     since = min((pod.metadata.creation_timestamp or "" for pod in scheduled), default=None)
 
     def counts(pod: Object) -> bool:
-        if pod.metadata.owner in owners or (scheduled and pod.metadata.owner is None):
+        if is_one_run or pod.metadata.owner in owners or (scheduled and pod.metadata.owner is None):
             return True
         return since is not None and (pod.metadata.creation_timestamp or "") >= since
 
@@ -108,16 +113,6 @@ def agree(stated: Iterable[tuple[Pod, T]]) -> bool:
     for pod, value in stated:
         choices[deployment_of(pod) or (value,)].add(value)
     return not choices or bool(set.intersection(*choices.values()))
-
-
-def how_to_add_members(members: Collection[Pod], size: int) -> str:
-    """Returns what the members' owner needs in order to make them all, or nothing for an unknown owner."""
-    kinds = {pod.metadata.owner.kind for pod in members if pod.metadata.owner}
-    if "StatefulSet" in kinds:
-        return f"A StatefulSet needs {size} replicas and podManagementPolicy: Parallel."
-    if any(map(deployment_of, members)):
-        return f"A Deployment needs {size} replicas."
-    return f"A Job needs a parallelism of {size}." if "Job" in kinds else ""
 
 
 def _is_reached(member: Member) -> bool:

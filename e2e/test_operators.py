@@ -1,0 +1,172 @@
+"""Each example in claims/operators, as real pods that are made in its operator's order and with its labels.
+
+The operators themselves are not installed, so their stand-ins make the pods and Jobs. All run side by side.
+"""
+
+import copy
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from e2e.tenant import IDLE
+from e2e.test_examples import namespaces, restrict, running
+from gpuslice.sandbox.image import IMAGE
+from gpuslice.sandbox.processes import wait_for
+from tests.operators import stand_ins as make
+
+KUEUE_GATE = {"name": "kueue.x-k8s.io/admission"}
+
+
+def create(tenant, *objects, command=IDLE):
+    """Creates them with a command that needs no image of the user's."""
+    for each in (objects := copy.deepcopy(objects)):
+        each["metadata"].pop("uid", None)
+        spec = each["spec"].get("template", each)["spec"]
+        spec["terminationGracePeriodSeconds"] = 1
+        for key, own in (("initContainers", ["true"]), ("containers", command)):
+            spec[key] = [one | {"image": IMAGE, "command": list(own)} for one in spec.get(key, ())]
+    tenant.apply(*objects)
+
+
+def results(tenant):
+    """Returns the one device of each pod that has any, by the pod's name."""
+    statuses = (claim["status"] for claim in tenant.get("resourceclaims") if claim["status"])
+    return {each["reservedFor"][0]["name"]: each["allocation"]["devices"]["results"][0] for each in statuses}
+
+
+def shares(tenant):
+    return [int(each["consumedCapacity"]["compute"]) for _, each in sorted(results(tenant).items())]
+
+
+def on_gpus_of_their_own(tenant, prefix=""):
+    gpus = [
+        (each["pool"], each["device"]) for name, each in results(tenant).items() if name.startswith(prefix)
+    ]
+    return len(set(gpus)) == len(gpus) > 1
+
+
+def starts_with_the_last(tenant, objects, count):
+    *early, last = objects
+    create(tenant, *early)
+    name = wait_for(lambda: tenant.get("pods"), "the first pods")[0]["metadata"]["name"]
+    assert f"of its {count} members" in tenant.event(name, "GangIncomplete")
+    assert not results(tenant)
+    create(tenant, last)
+    running(tenant, count)
+    assert on_gpus_of_their_own(tenant)
+
+
+def admit(tenant, name, marks):
+    """Does what Kueue does with a pod that it has gated."""
+    wait_for(lambda: name in {pod["metadata"]["name"] for pod in tenant.get("pods")}, f"pod {name}")
+    for change in ({"metadata": marks}, {"spec": {"schedulingGates": [KUEUE_GATE | {"$patch": "delete"}]}}):
+        tenant.kubectl("patch", "pod", name, "--patch", json.dumps(change))
+
+
+def statefulset(tenant, made):
+    create(tenant, made)
+    running(tenant, 2)
+    assert on_gpus_of_their_own(tenant)
+
+
+def kueue_statefulset(tenant, made):
+    made["spec"]["template"]["spec"]["schedulingGates"] = [KUEUE_GATE]
+    create(tenant, made)
+    for name in ("replicas-0", "replicas-1"):  # The second exists only once the first is Ready.
+        admit(tenant, name, make.kueue_marks("statefulset-replicas-1a2b3", 2, fast=True))
+    running(tenant, 2)
+
+
+def leaderworkerset(tenant, made):
+    """The second group is as under Kueue with `startupPolicy: LeaderReady`, and has no label of ours."""
+    leader, worker = make.lws_group(made, 0)
+    del made["spec"]["leaderWorkerTemplate"]["workerTemplate"]["metadata"]
+    late = [make.marked(pod, schedulingGates=[KUEUE_GATE]) for pod in make.lws_group(made, 1)]
+    create(tenant, leader)
+    assert "gang " in tenant.event("serve-0", "GangIncomplete")
+    create(tenant, worker)
+    for pod in late:
+        create(tenant, pod)
+        admit(tenant, pod["metadata"]["name"], make.kueue_marks("leaderworkerset-serve-1-1a2b3", 2))
+        tenant.wait_until_ready(pod["metadata"]["name"])
+    running(tenant, 4)
+    assert on_gpus_of_their_own(tenant, "serve-0") and on_gpus_of_their_own(tenant, "serve-1")
+
+
+def jobset(tenant, made):
+    starts_with_the_last(tenant, make.jobset_jobs(made), 4)
+    assert shares(tenant) == [5, 10, 15, 20]
+
+
+def trainjob(tenant, runtime, made):
+    initializer, nodes = make.jobset_jobs(make.trainer_jobset(runtime, made))
+    create(tenant, initializer, command=["true"])
+    tenant.kubectl("wait", "--for=condition=Complete", "job", initializer["metadata"]["name"], "--timeout=2m")
+    create(tenant, nodes)
+    running(tenant, 2)
+    assert on_gpus_of_their_own(tenant)
+
+
+def raycluster(tenant, made):
+    create(tenant, make.ray_head(made), *make.ray_replica(made, 0))
+    assert "A RayCluster needs 3 pods" in tenant.event("ray-gpu-worker-0", "GangIncomplete")
+    assert not results(tenant)
+    for index in (1, 2):  # The last is one that the autoscaler adds.
+        create(tenant, *make.ray_replica(made, index))
+        running(tenant, index + 2)
+
+
+def rayjob(tenant, made):
+    cluster = make.ray_cluster(made)
+    first, (third, fourth) = (make.ray_replica(cluster, index) for index in range(2))
+    create(tenant, make.ray_head(cluster), *first, third)
+    assert "lacks 1 of its 2 members" in tenant.event(third["metadata"]["name"], "GangIncomplete")
+    assert third["metadata"]["name"] not in running(tenant, 3)
+    create(tenant, fourth)
+    running(tenant, 5)
+    assert all(on_gpus_of_their_own(tenant, f"sweep-x7k2p-gpu-worker-{index}") for index in range(2))
+
+
+def pytorchjob(tenant, made):
+    starts_with_the_last(tenant, make.kubeflow_pods(made), 3)
+    assert shares(tenant) == [15, 10, 5]
+
+
+def pytorchjob_no_master(tenant, made):
+    starts_with_the_last(tenant, make.kubeflow_pods(made), 2)
+    assert shares(tenant) == [5, 15]
+
+
+def tfjob(tenant, made):
+    starts_with_the_last(tenant, make.kubeflow_pods(made), 3)
+
+
+def mpijob(tenant, made):
+    create(tenant, *make.mpi_objects(made))
+    running(tenant, 3)
+    assert on_gpus_of_their_own(tenant)
+
+
+# The sandbox's Kubernetes cannot serve a PodGroup, so tests/operators has that one.
+EXAMPLES = sorted({path.stem for path in make.EXAMPLES.iterdir()} - {"podgroup"})
+
+
+@pytest.fixture(scope="module")
+def outcomes(cluster):
+    def play(name, tenant):
+        template, *objects = make.example(name)
+        restrict(tenant)
+        tenant.apply(template)
+        try:
+            globals()[name.replace("-", "_")](tenant, *objects)
+        finally:
+            tenant.kubectl("delete", "statefulsets", "--all", "--wait=false")
+
+    with namespaces(cluster, EXAMPLES) as tenants, ThreadPoolExecutor(len(tenants)) as pool:
+        yield {name: pool.submit(play, name, tenant) for name, tenant in tenants.items()}
+
+
+@pytest.mark.parametrize("example", EXAMPLES)
+def test_an_operators_example_starts_as_its_comment_says(outcomes, example):
+    outcomes[example].result()
