@@ -112,7 +112,6 @@ class Played(Offline):
 
     def sync(self, first=lambda: None):
         async def settle():
-            await self.leader.scheduler.handlers.sync()
             for turn in range(99):
                 async with asyncio.TaskGroup() as self.leader.binder._tasks:
                     if not turn:

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from gpuslice.api.core import Pod
 from gpuslice.api.names import GANG_MIN_SIZE
+from gpuslice.api.operators import operator_of
 from gpuslice.api.pod_options import GangId
 from gpuslice.api.stuck_pods import is_dead
 from gpuslice.api.times import format_instant, parse_instant
@@ -111,7 +112,7 @@ class LossReviewer:
         """Returns whether the lack of a successor breaks the gang, and is not just its owner scaling down."""
         pod = lost.member.pod
         kind = pod.metadata.owner.kind if pod.metadata.owner else ""
-        if losses.is_finishing or kind in ("ReplicaSet", "ReplicationController"):
+        if losses.is_finishing or operator_of(pod).scales_down:
             return False
         # A StatefulSet cannot replace a pod that is stuck terminating.
         return kind != "StatefulSet" or self.informers.latest(pod) is not None
