@@ -100,6 +100,13 @@ def example(request, together):
     return together[request.node.name.removeprefix("test_").replace("_", "-")]
 
 
+def test_two_lines(tenant):
+    apply(tenant, "two-lines")
+    (pod,) = running(tenant, 1)
+    assert [each["total"] for each in seen_by(tenant, pod)] == [10 * GIB]
+    assert tenant.allocate(pod, "8Gi", "4Gi") == ["allocated", "refused"]
+
+
 class TestSlices:
     @pytest.fixture(scope="class")
     @staticmethod

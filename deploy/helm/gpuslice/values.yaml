@@ -9,6 +9,9 @@ image:
 deviceClass:
   # Install the class `gpuslice.dev`, which matches every GPU that gpuslice offers.
   create: true
+  # Convert claims on NVIDIA's DRA classes, gpu.nvidia.com and mig.nvidia.com, in every namespace. While those
+  # classes exist, their claims are left to NVIDIA's driver.
+  nvidia: false
 
 controller:
   # Run the controller. On Kubernetes 1.35 or later it can be turned off: kube-scheduler then allocates

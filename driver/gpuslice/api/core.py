@@ -53,9 +53,23 @@ class PodAffinityTerm(Struct, frozen=True, kw_only=True):
     namespace_selector: LabelSelector | None = None
 
 
+class TermNamespaces(Struct, frozen=True, kw_only=True):
+    namespaces: tuple[str, ...] = ()
+    namespace_selector: Struct | None = None
+
+
+class PreferredPodTerm(Struct, frozen=True, kw_only=True):
+    """Holds only what a ResourceQuota's scope reads of a preference, which placement ignores."""
+
+    pod_affinity_term: TermNamespaces = TermNamespaces()
+
+
 class PodAffinity(Struct, frozen=True, kw_only=True):
     required: tuple[PodAffinityTerm, ...] = field(
         default=(), name="requiredDuringSchedulingIgnoredDuringExecution"
+    )
+    preferred: tuple[PreferredPodTerm, ...] = field(
+        default=(), name="preferredDuringSchedulingIgnoredDuringExecution"
     )
 
 
@@ -108,6 +122,7 @@ class PodSpec(Struct, frozen=True, kw_only=True):
     node_name: str = ""
     scheduler_name: str = "default-scheduler"
     priority: int = 0
+    priority_class_name: str = ""
     preemption_policy: str = "PreemptLowerPriority"
     active_deadline_seconds: int | None = None
     termination_grace_period_seconds: int = 30

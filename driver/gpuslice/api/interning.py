@@ -39,7 +39,8 @@ _FIELDS: dict[type[Struct], _Fields] = {
     core.Pod: _Fields(nested=("metadata", "spec", "status")),
     core.PodSpec: _Fields(
         (
-            *("node_name", "scheduler_name", "preemption_policy", "containers", "init_containers"),
+            *("node_name", "scheduler_name", "preemption_policy", "priority_class_name"),
+            *("containers", "init_containers"),
             *("overhead", "node_selector", "affinity", "tolerations", "resource_claims"),
         )
     ),

@@ -1,7 +1,5 @@
 """Defines the rules that others set on pods: PodDisruptionBudgets, ResourceQuotas and PodGroups."""
 
-from typing import Any
-
 from msgspec import field
 
 from gpuslice.api.meta import LabelSelector, Object, Struct
@@ -21,9 +19,20 @@ class PodDisruptionBudget(Object, frozen=True, kw_only=True):
     status: BudgetStatus = BudgetStatus()
 
 
+class QuotaScope(Struct, frozen=True, kw_only=True):
+    scope_name: str
+    operator: str = "Exists"
+    values: tuple[str, ...] = ()
+
+
+class ScopeSelector(Struct, frozen=True, kw_only=True):
+    match_expressions: tuple[QuotaScope, ...] = ()
+
+
 class QuotaSpec(Struct, frozen=True, kw_only=True):
+    hard: dict[str, Quantity] = field(default_factory=dict)
     scopes: tuple[str, ...] = ()
-    scope_selector: Any = None
+    scope_selector: ScopeSelector | None = None
 
 
 class QuotaStatus(Struct, frozen=True, kw_only=True):

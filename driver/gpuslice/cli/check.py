@@ -59,9 +59,9 @@ def check(
 ) -> None:
     """Try classes and claims before applying them, and show which devices match and why the rest do not.
 
-    Each claim or template is checked on its own, against the classes, ResourceSlices and allocated claims in
-    the files. If the files hold no ResourceSlice, those of the live cluster are used. Exits with 1 unless
-    every claim fits.
+    Each claim, template or pod with slice annotations is checked on its own, against the classes,
+    ResourceSlices and allocated claims in the files. If the files hold no ResourceSlice, those of the live
+    cluster are used. Exits with 1 unless every claim fits.
     """
     from gpuslice.commands.check.inventory import Inventory, is_checked
     from gpuslice.commands.check.jobs import job_warnings
@@ -79,7 +79,10 @@ def check(
         for each in manifests
     ]
     if not any(each.kind not in ("Node", "Namespace") for each in manifests):
-        raise BadInput("the files hold no ResourceClaim, ResourceClaimTemplate or DeviceClass: give some")
+        raise BadInput(
+            "the files hold no ResourceClaim, ResourceClaimTemplate, DeviceClass or pod with the annotation "
+            "gpuslice.dev/memory: give some"
+        )
     inventory = Inventory()
     if not any(map(is_checked, manifests)):
         terminal.note("there is nothing to check: the files hold no class, template or unallocated claim")

@@ -15,6 +15,7 @@ from gpuslice.api.core import Namespace, Pod
 from gpuslice.api.meta import Object
 from gpuslice.api.names import QUEUE, RANK_WEIGHTS, RESIZE
 from gpuslice.api.pod_options import GangApi, GangId, pod_option
+from gpuslice.api.policy import ResourceQuota
 from gpuslice.api.queue import GPUQueue
 from gpuslice.api.resource import DeviceClass, DeviceTaintRule, ResourceClaim, ResourceSlice
 from gpuslice.controller import gc
@@ -90,9 +91,7 @@ class EventHandlers:
             kinds.CSI_NODES: self._inventory(nodes.set_csi_node, nodes.remove_csi_node),
             kinds.CSI_CAPACITIES: self._inventory(volumes.set_capacity, volumes.remove_capacity),
             kinds.BUDGETS: lambda old, new: cache.set_budget(new) if new else cache.remove_budget(old),
-            kinds.RESOURCE_QUOTAS: lambda old, new: gangs.resource_quota_changed(
-                (new or old).metadata.namespace
-            ),
+            kinds.RESOURCE_QUOTAS: self._on_resource_quota,
             SUCCEEDED_PODS: gangs.pod_succeeded,
             **dict.fromkeys(kinds.TAINT_RULES, self._on_taint_rule),
             **{kind: self._pod_groups(api) for api, each in kinds.POD_GROUPS.items() for kind in each},
@@ -160,6 +159,7 @@ class EventHandlers:
                 self.binder.finish(event)
                 for claim in filter(None, (self.informers.claims.objects.get(c.key) for c in event.claims)):
                     self._check_grants(claim, failed=event.error is not None)
+                    self.pods.resource_quotas.changed(claim)
             case EvictionFailed(key, staying, causes):
                 self.cache.eviction_failed(key, staying, causes, self.clock.now())
 
@@ -216,6 +216,7 @@ class EventHandlers:
             disrupted = any(each.type == "DisruptionTarget" for each in old.status.conditions)
             self.cache.remove_pod(old, completed=not (disrupted or old.metadata.deletion_timestamp))
         self.pods.pod_changed(old, new)
+        self.pods.resource_quotas.changed(versions[0])
         self.nominator.pod_changed(old, new)
         for pod in versions:
             self.pods.recount_gang(pod)
@@ -229,6 +230,7 @@ class EventHandlers:
     def _on_claim(self, old: ResourceClaim | None, new: ResourceClaim | None) -> None:
         claim = new or old
         assert claim is not None
+        self.pods.resource_quotas.changed(claim)
         if self.cache.is_assumed(claim):
             return  # It is read again when its write has finished.
         before, after = old and old.status.allocation, new and new.status.allocation
@@ -262,6 +264,7 @@ class EventHandlers:
     def _on_slice(self, old: ResourceSlice | None, new: ResourceSlice | None) -> None:
         self._inventory(self._set_slice, self.cache.cluster.remove_slice)(old, new)
         self.health.slice_changed(old, new)
+        self.pods.resource_quotas.gpus_changed()
 
     def _set_slice(self, resource_slice: ResourceSlice) -> bool:
         cluster, rules = self.cache.cluster, self.informers.taint_rules.values()
@@ -280,6 +283,14 @@ class EventHandlers:
 
     def _on_queue(self, old: GPUQueue | None, new: GPUQueue | None) -> None:
         self._queues_changed |= (old and old.spec) != (new and new.spec)
+
+    def _on_resource_quota(self, old: ResourceQuota | None, new: ResourceQuota | None) -> None:
+        either = new or old
+        assert either is not None
+        self.gangs.resource_quota_changed(either.metadata.namespace)
+        self.pods.resource_quotas.quota_changed(old, new)
+        if self.resizer.waiting:
+            self.resizer.room_changed()
 
     def _pod_groups(self, api: GangApi) -> Handler:
         def changed(old: Any, new: Any) -> None:

@@ -21,6 +21,7 @@ from gpuslice.controller.reporter import StatusReporter
 from gpuslice.controller.resize.grants import GrantWriter
 from gpuslice.controller.resize.rebalance import Rebalancer
 from gpuslice.controller.resize.resize import Resizer
+from gpuslice.controller.resource_quotas.status import report_resource_quotas
 from gpuslice.controller.scheduler import Scheduler
 from gpuslice.controller.state.notes import StateStore
 from gpuslice.controller.state.recovery import assume_pods_in_flight, relearn_demand
@@ -76,7 +77,7 @@ class Leader:
         self.accountant = Accountant(client, namespace, informers, cache, queue, feed, usage)
         self.evictions = RecordedEvictions(cache, feed)
         evictor = Evictor(client, informers, inbox, events, self._tasks, nominator, self.evictions)
-        grants = GrantWriter(writer, informers, cache, queue, inbox, binder, events)
+        grants = GrantWriter(writer, informers, cache, queue, inbox, binder, events, pods.resource_quotas)
         self.resizer, self._rebalancer = Resizer(grants, clock), Rebalancer(grants)
 
         syncer = PodSyncer(
@@ -121,6 +122,11 @@ class Leader:
             tasks.create_task(warn_of_job_deadlines(self._client, self._waiting, self.events, self.clock))
             tasks.create_task(
                 report_queues(self._client, self.informers.queues, self.cache.usage, self.queue)
+            )
+            tasks.create_task(
+                report_resource_quotas(
+                    self._client, self.informers.resource_quotas, self.pods.resource_quotas
+                )
             )
             tasks.create_task(self._nominator.run())
             self.inbox.work.add(Work.COLLECT_GARBAGE)

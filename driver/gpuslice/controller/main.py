@@ -2,6 +2,7 @@
 
 import asyncio
 import socket
+from collections import ChainMap
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -18,6 +19,7 @@ from gpuslice.controller.webhook import server as webhook
 from gpuslice.controller.webhook.certificate import Certificate
 from gpuslice.controller.webhook.convert import Converter
 from gpuslice.controller.webhook.gate import GateInjector
+from gpuslice.controller.webhook.gpu_models import GpuModels
 from gpuslice.controller.webhook.templates import TemplateReconciler
 from gpuslice.controller.webhook.warnings import ClaimChecker
 from gpuslice.kube.client import connect
@@ -49,13 +51,16 @@ async def run(
         certificate = Certificate(client, namespace, endpoint.url)
         metrics = ReplicaMetrics(certificate)
         classes, templates = Informer(client, CLASSES), Informer(client, TEMPLATES)
-        injector = GateInjector(classes.objects, templates.objects, config.drivers)
         converting = Informer(client, NAMESPACES, labels=f"{CONVERT}=true")
-        checker = ClaimChecker(client, classes.objects, config.drivers)
-        handlers = webhook.ReviewHandlers(injector, Converter(converting.objects), checker)
+        opted_out = Informer(client, NAMESPACES, labels=f"{CONVERT}=false")
+        injector = GateInjector(classes.objects, templates.objects, config.drivers, converting.objects)
+        labelled = ChainMap(converting.objects, opted_out.objects)
+        checker, models = ClaimChecker(client, classes.objects, config.drivers, labelled), GpuModels(client)
+        converter = Converter(converting.objects, models.known, injector)
+        handlers = webhook.ReviewHandlers(injector, converter, checker)
+        informers = (classes, templates, converting, opted_out, models.informer)
 
         def ready() -> bool:
-            informers = (classes, templates, converting)
             return certificate.loaded.is_set() and all(each.synced.is_set() for each in informers)
 
         async def lead(term: str) -> None:
@@ -82,9 +87,8 @@ async def run(
         ):
             tasks.create_task(certificate.run())
             tasks.create_task(metrics.serve(client, Address(host, endpoint.metrics_port)))
-            tasks.create_task(classes.run())
-            tasks.create_task(templates.run())
-            tasks.create_task(converting.run())
+            for informer in informers:
+                tasks.create_task(informer.run())
             tasks.create_task(checker.run())
             tasks.create_task(heap.keep_trimmed())
             tasks.create_task(election.run(lead))

@@ -13,6 +13,7 @@ from gpuslice.api.times import parse_instant
 from gpuslice.backoff import Backoff
 from gpuslice.controller.bind_tracker import BindTracker
 from gpuslice.controller.informers import Informers, Work
+from gpuslice.controller.resource_quotas.tracker import ResourceQuotaTracker
 from gpuslice.controller.status.pods import PodStatusWriter
 from gpuslice.kube.clock import Clock
 from gpuslice.kube.workqueue import DelayingQueue
@@ -57,6 +58,7 @@ class PendingPods:
         clock: Clock,
     ) -> None:
         self.states: dict[str, PodState] = {}
+        self.resource_quotas = ResourceQuotaTracker(informers, cache, work, self.wake, clock)
         self._informers, self._cache, self._queue = informers, cache, queue
         self._work, self._statuses, self._clock = work, statuses, clock
         self._workload_keys: dict[str | GangId, str] = {}
@@ -152,6 +154,11 @@ class PendingPods:
         lost: bool = False,
     ) -> None:
         """Queues a pod, by its key, or a gang. A gang that runs may be replacing `lost` members."""
+        if status := self.resource_quotas.admit(who, members):
+            self._leave_queue(who)
+            for state in self.of([each.pod for each in members]):
+                self.report(state, status)
+            return
         if who not in self._workload_keys:
             self._workload_keys[who] = f"{who} #{next(self._serial)}"
         key, gang = self._workload_keys[who], members[0].options.gang
@@ -166,6 +173,10 @@ class PendingPods:
             self._queue.add(self._cache.describe(key, members, scheduled, resumes=resumes))
 
     def dequeue(self, who: str | GangId) -> None:
+        self.resource_quotas.forget(who)
+        self._leave_queue(who)
+
+    def _leave_queue(self, who: str | GangId) -> None:
         if key := self._workload_keys.pop(who, None):
             self._queue.remove(key)
             self._cache.release(key)

@@ -1,6 +1,7 @@
 """Finds what is valid in a class or a claim, but unlikely to be meant. It is cheap enough for a webhook."""
 
 import math
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from fractions import Fraction
@@ -78,7 +79,7 @@ def _capacity_mistakes(request: ExactRequest, known: KnownAttributes) -> Iterato
             fix = f"did you mean {near}?" if near else f"a GPU has {MEMORY} and {COMPUTE}"
             yield f"no device has a capacity named {shown(name)}: {fix}"
         with suppress(BadInput):
-            mistake = {MEMORY: _memory_mistake, COMPUTE: _compute_mistake}.get(name)
+            mistake = {MEMORY: memory_mistake, COMPUTE: _compute_mistake}.get(name)
             if mistake and (found := mistake(written, parse_quantity(written))):
                 yield found
     if COMPUTE in asked and MEMORY not in asked:
@@ -88,7 +89,14 @@ def _capacity_mistakes(request: ExactRequest, known: KnownAttributes) -> Iterato
         )
 
 
-def _memory_mistake(written: Quantity, amount: Fraction) -> str | None:
+def quantity_hint(amount: str) -> str | None:
+    """Returns a message with the right spelling, for a quantity such as `10GB` or `50%`."""
+    form = re.fullmatch(r"([0-9.]{1,20}) ?(%|[kmgt](?:ib?|b|))", amount, re.IGNORECASE)
+    unit = "" if not form or form[2] == "%" else f"{form[2][0].upper()}i"
+    return form and f"{amount!r} is not a quantity: write {form[1]}{unit}"
+
+
+def memory_mistake(written: Quantity, amount: Fraction) -> str | None:
     text = str(written)
     if text.endswith("m"):
         return f"{MEMORY}: {text} is in thousandths of a byte: did you mean {text[:-1]}Mi?"

@@ -5,7 +5,9 @@ from collections.abc import Mapping
 from gpuslice.api.errors import BadInput
 from gpuslice.api.resource import ClaimSpec, DeviceClaim, DeviceClass, ExactRequest, Request, ResourceClaim
 from gpuslice.cel.errors import shown, suggestion
+from gpuslice.manifests.conversion.nvidia_claims import NVIDIA_CLASSES
 from gpuslice.manifests.mistakes import KnownAttributes, claim_mistakes, class_mistakes
+from gpuslice.manifests.nvidia_classes import HOW_TO_CONVERT, nvidia_classes_in
 from gpuslice.scheduling.cluster.selectors import SelectorBudgetExceeded
 from gpuslice.scheduling.placement.requests import read_requests
 
@@ -19,19 +21,26 @@ def class_warnings(device_class: DeviceClass, known: KnownAttributes) -> list[st
 def claim_warnings(
     claim: ResourceClaim, classes: Mapping[str, DeviceClass], known: KnownAttributes
 ) -> list[str]:
-    warnings = claim_mistakes(claim.spec.devices, known)
+    # Until a claim on NVIDIA's class is converted, its selectors rightly name what no device of ours has.
+    warnings = [] if nvidia_classes_in(claim.spec) else claim_mistakes(claim.spec.devices, known)
     wanted = (
         option.device_class_name for each in claim.spec.devices.requests for _, option in each.alternatives
     )
     if missing := [name for name in dict.fromkeys(wanted) if name not in classes]:
         # It may be on its way, in the same file.
-        fixes = ((name, suggestion(name, classes) or ": its pods wait until it exists") for name in missing)
-        return [*warnings, *(f"there is no DeviceClass {shown(name)} yet{fix}" for name, fix in fixes)]
+        return [*warnings, *(missing_class(name, classes) for name in missing)]
     try:
         read_requests([claim], classes)
     except (BadInput, SelectorBudgetExceeded) as error:
         warnings.append(str(error).removeprefix(f"claim {claim.key}").lstrip(",: "))
     return warnings
+
+
+def missing_class(name: str, classes: Mapping[str, DeviceClass]) -> str:
+    if name in NVIDIA_CLASSES:
+        return f"there is no DeviceClass {name}, which NVIDIA's driver would install: {HOW_TO_CONVERT}"
+    fix = suggestion(name, classes) or ": its pods wait until it exists"
+    return f"there is no DeviceClass {shown(name)} yet{fix}"
 
 
 def unusable(device_class: DeviceClass) -> str | None:

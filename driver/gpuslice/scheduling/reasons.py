@@ -31,6 +31,7 @@ class Reason(StrEnum):
     MIXED_DRIVERS = "MixedDrivers"
     INVALID_LABEL = "InvalidLabel"
     INVALID_QUEUE = "InvalidQueue"
+    OVER_RESOURCE_QUOTA = "OverResourceQuota"
     MISSING_POD_GROUP = "MissingPodGroup"
     GANG_INCOMPLETE = "GangIncomplete"
     OUT_OF_SERVICE = "GpuOutOfService"
@@ -51,6 +52,8 @@ class Reason(StrEnum):
     # A pod will be ended unless someone acts.
     EVICTION_PENDING = "EvictionPending"
     JOB_DEADLINE = "JobDeadlineNear"
+    # A pod gets more than it asked for.
+    ENLARGED = "ConvertedToWholeGPU"
     # A rank or a running slice was asked to change.
     RANK_CPU_LIMIT = "RankHasCPULimit"
     RANK_CPU_UNSET = "RankCPUNotSet"

@@ -41,6 +41,10 @@ rules:
 - apiGroups: [""]
   resources: [resourcequotas]
   verbs: [list, watch]
+# Showing what converted pods use of a quota on nvidia.com/gpu.
+- apiGroups: [""]
+  resources: [resourcequotas/status]
+  verbs: [patch]
 # The finalizer, then the allocation. Kubernetes 1.36 also asks for `binding`.
 - apiGroups: [resource.k8s.io]
   resources: [resourceclaims]

@@ -71,8 +71,8 @@ class Inventory:
 
 
 def is_checked(manifest: Manifest) -> bool:
-    """Returns whether a manifest gets a verdict, as classes, templates and unallocated claims do."""
+    """Returns whether a manifest gets a verdict, as classes, templates, slices and unallocated claims do."""
     if manifest.kind == "ResourceClaim":
         status = manifest.plain.get("status")
         return not (isinstance(status, dict) and "allocation" in status)
-    return manifest.kind in ("DeviceClass", "ResourceClaimTemplate")
+    return manifest.is_workload or manifest.kind in ("DeviceClass", "ResourceClaimTemplate")

@@ -1,8 +1,8 @@
-"""Finds the DRA objects among a user's documents, and converts them to structs. Other kinds are skipped."""
+"""Finds the DRA objects, and the pods with slice annotations, among a user's documents."""
 
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import msgspec
@@ -14,6 +14,9 @@ from gpuslice.api.meta import Object
 from gpuslice.api.resource import DeviceClass, ResourceClaim, ResourceClaimTemplate, ResourceSlice
 from gpuslice.cel.errors import closest, shown
 from gpuslice.commands.check.documents import MAX_DEPTH, Document, Octal, too_deep
+from gpuslice.manifests.conversion.extended_resources import mapping
+from gpuslice.manifests.slices import AskedSlice, read_slice
+from gpuslice.manifests.workloads import misplaced_slice, pod_templates
 
 _GROUP = "resource.k8s.io"
 _VERSIONS = (f"{_GROUP}/v1", f"{_GROUP}/v1beta2")  # The two have one shape.
@@ -45,6 +48,9 @@ class Manifest:
     problem: str = ""
     """Why `typed` is None."""
     warnings: tuple[str, ...] = ()
+    is_workload: bool = False
+    """Whether it stands for a pod or a pod template that asks for a slice, which is then `asked`."""
+    asked: AskedSlice | None = None
 
     def __str__(self) -> str:
         return f"{self.kind} {self.namespace}{'/' * bool(self.namespace)}{self.name}"
@@ -60,7 +66,29 @@ def read_manifests(documents: Iterable[Document]) -> list[Manifest]:
         for item in objects_in(document.data, document.origin):
             if kind := _struct(item, document.origin):
                 manifests.append(_manifest(item, kind, document.origin))
+            else:
+                manifests += _slices(item, document.origin)
     return manifests
+
+
+def _slices(workload: dict[str, Any], origin: str) -> Iterator[Manifest]:
+    """Yields a manifest for each of a workload's pod templates that asks for a slice, or seems to."""
+    meta = mapping(workload, "metadata")
+    name, namespace = (
+        str(meta.get("name") or meta.get("generateName") or ""),
+        str(meta.get("namespace") or ""),
+    )
+    blank = Manifest(workload["kind"], name, namespace, origin, {}, None, is_workload=True)
+    if misplaced := misplaced_slice(workload):
+        yield replace(blank, problem=misplaced)
+    templates = pod_templates(workload)
+    for path, pod in templates:
+        one = replace(blank, origin=f"{origin}, {path}") if templates[1:] else blank
+        try:
+            if asked := read_slice(pod):
+                yield replace(one, asked=asked, warnings=asked.warnings)
+        except BadInput as error:
+            yield replace(one, problem=str(error))
 
 
 def objects_in(

@@ -28,6 +28,7 @@ from gpuslice.api.validation import is_dns_label, is_dns_subdomain, is_label_key
 from gpuslice.cel.admission import check_admission
 from gpuslice.cel.errors import shown, suggestion
 from gpuslice.commands.check.manifests import Manifest
+from gpuslice.manifests.mistakes import quantity_hint
 
 _MOST_ENTRIES = 32
 _MOST_TOLERATIONS = 16
@@ -147,17 +148,10 @@ def _request(request: ExactRequest, minor: int) -> Iterator[str]:
         try:
             parse_quantity(amount)
         except BadInput as error:
-            yield f"{name[:80]}: {_quantity_hint(str(amount)) or error}"
+            yield f"{name[:80]}: {quantity_hint(str(amount)) or error}"
     if len(request.tolerations) > _MOST_TOLERATIONS and minor > 34:  # 1.34 does not enforce its limit.
         yield f"it has over {_MOST_TOLERATIONS} tolerations: drop some"
     yield from filter(None, map(_toleration, request.tolerations))
-
-
-def _quantity_hint(amount: str) -> str | None:
-    """Returns a message with the right spelling, for a quantity such as `10GB` or `50%`."""
-    form = re.fullmatch(r"([0-9.]{1,20}) ?(%|[kmgt](?:ib?|b|))", amount, re.IGNORECASE)
-    unit = "" if not form or form[2] == "%" else f"{form[2][0].upper()}i"
-    return form and f"{amount!r} is not a quantity: write {form[1]}{unit}"
 
 
 def _toleration(toleration: Toleration) -> str | None:

@@ -1,4 +1,4 @@
-"""Evaluates each class, template and unallocated claim on its own, and gives the reasons for its verdict."""
+"""Evaluates each class, template, slice and unallocated claim on its own, and gives the reasons."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -6,6 +6,7 @@ from enum import StrEnum
 
 from msgspec.structs import replace
 
+from gpuslice.api.errors import BadInput
 from gpuslice.api.names import COMPUTE, DRIVER, MEMORY
 from gpuslice.api.quantity import whole
 from gpuslice.api.resource import (
@@ -20,11 +21,14 @@ from gpuslice.api.resource import (
 from gpuslice.api.share import share_of
 from gpuslice.cel.errors import suggestion
 from gpuslice.cel.selector import compile_selector
+from gpuslice.commands.check.admitted import as_admitted
 from gpuslice.commands.check.inventory import Inventory, is_checked
 from gpuslice.commands.check.manifests import Manifest
 from gpuslice.commands.check.validation import validation_error
+from gpuslice.manifests.conversion.nvidia_claims import NVIDIA_CLASSES
 from gpuslice.manifests.mistakes import KnownAttributes, claim_mistakes, class_mistakes
-from gpuslice.manifests.warnings import unusable
+from gpuslice.manifests.nvidia_classes import nvidia_classes_in
+from gpuslice.manifests.warnings import missing_class, unusable
 from gpuslice.scheduling.cluster.selectors import SelectorBudget, SelectorBudgetExceeded
 from gpuslice.scheduling.outcomes import InvalidReason, NoFit, Placed
 from gpuslice.scheduling.placement.place import place
@@ -109,11 +113,17 @@ class _Evaluator:
         return Verdict(manifest, outcome, message, (), (selection,), warnings)
 
     def evaluate_claim(self, manifest: Manifest) -> Verdict:
+        try:
+            manifest = as_admitted(manifest, self._inventory)
+        except BadInput as error:
+            return Verdict(manifest, Outcome.ERROR, str(error), warnings=manifest.warnings)
         if manifest.typed is None:
             return Verdict(manifest, Outcome.ERROR, manifest.problem, warnings=manifest.warnings)
         claim = _as_claim(manifest)
         options = [option for request in claim.spec.devices.requests for option in request.alternatives]
-        warnings = [*manifest.warnings, *claim_mistakes(claim.spec.devices, self._known)]
+        is_unserved = not nvidia_classes_in(claim.spec) <= self._classes.keys()
+        mistakes = [] if is_unserved else claim_mistakes(claim.spec.devices, self._known)
+        warnings = [*manifest.warnings, *mistakes]
         if cause := validation_error(manifest, self._inventory.minor) or next(
             self._class_and_namespace_errors(manifest, options), None
         ):
@@ -162,6 +172,8 @@ class _Evaluator:
             wanted = option.device_class_name
             if cause := self._class_errors.get(wanted):
                 yield f"request {name}: its class, {wanted}, is not valid: {cause}"
+            if wanted in NVIDIA_CLASSES and wanted not in self._classes:
+                yield f"request {name}: {missing_class(wanted, self._classes)}"
             if wanted not in self._classes:
                 fix = suggestion(wanted, self._classes) or ": create it, or give its file too"
                 yield f"request {name}: there is no DeviceClass {wanted}{fix}"

@@ -44,6 +44,10 @@ _SUMMARY_AND_FIX: dict[str, tuple[str, str]] = {
         "its queue has no quota for it",
         "`gpuslice queues` shows what the queue has in use. An admin can raise its quota.",
     ),
+    Reason.OVER_RESOURCE_QUOTA: (
+        "a ResourceQuota on GPUs in its namespace has no room for it",
+        "`kubectl describe resourcequota` shows what is in use. An admin can raise it.",
+    ),
     Reason.BEHIND_OTHERS: (
         "there is room, but it is reserved for another workload",
         "Wait. A workload may start earlier if it will end in time: declare a Job's run time with "
@@ -67,9 +71,9 @@ _SUMMARY_AND_FIX: dict[str, tuple[str, str]] = {
         "Create it. The pod need not be recreated.",
     ),
     Reason.TEMPLATE_NOT_MADE: (
-        "it was converted, and the controller has not created its claim template",
-        "If this lasts, check that its namespace is still labelled for conversion, and that no "
-        "ResourceQuota blocks the template.",
+        "the controller has not created its claim template",
+        "If this lasts, check that no ResourceQuota blocks the template and, if the pod was converted, that "
+        "its namespace is still labelled for conversion.",
     ),
     Reason.MISSING_CLAIM: ("its claim does not exist", "Create it. The pod need not be recreated."),
     Reason.MISSING_CLASS: (

@@ -11,6 +11,7 @@ from gpuslice.api.meta import Condition
 from gpuslice.api.resource import DeviceStatus, ResourceClaim
 from gpuslice.controller.binder import Binder, WriteFinished
 from gpuslice.controller.informers import Inbox, Informers
+from gpuslice.controller.resource_quotas.tracker import ResourceQuotaTracker
 from gpuslice.controller.writes import Writer, each_of
 from gpuslice.kube.clock import timestamp
 from gpuslice.kube.errors import Conflict
@@ -67,10 +68,12 @@ class GrantWriter:
     inbox: Inbox
     binder: Binder
     events: Recorder
+    resource_quotas: ResourceQuotaTracker
 
     def check(self, changes: Sequence[SliceChange], *, together: bool = False) -> Status | None:
         """Returns why these slices of one workload may not change. Only the scheduler's task may call it."""
-        return check_resize(self.cache, changes, plans_of(self.queue.reservations()), together=together)
+        refusal = check_resize(self.cache, changes, plans_of(self.queue.reservations()), together=together)
+        return refusal or self.resource_quotas.refuse_growth(changes)
 
     def start(self, amendments: Sequence[Amendment]) -> None:
         """Writes the amendments in the background. Only the scheduler's task may call it."""
@@ -97,6 +100,7 @@ class GrantWriter:
             claim = own[0].slice.claim
             statuses = device_statuses(claim, [(each.slice.result, each.while_written()) for each in own])
             self.cache.assume_claim(replace(claim, status=replace(claim.status, devices=tuple(statuses))))
+            self.resource_quotas.changed(claim)
         return [own[0].slice.claim for own in groups]
 
     async def _write(self, claims: Sequence[ResourceClaim], amendments: Sequence[Amendment]) -> None:

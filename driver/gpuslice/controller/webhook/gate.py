@@ -12,6 +12,7 @@ from gpuslice.api.ownership import Owner, owner_of_claim
 from gpuslice.api.pod_options import has_gang_options
 from gpuslice.api.ranks import cpu_resources, main_container, read_ranks
 from gpuslice.api.resource import DeviceClass, ResourceClaimTemplate
+from gpuslice.manifests.nvidia_classes import nvidia_classes_in
 from gpuslice.scheduling.ranks.split import cpu_portions
 
 
@@ -26,6 +27,8 @@ class GateInjector:
     classes: Mapping[str, DeviceClass]
     templates: Mapping[str, ResourceClaimTemplate]
     drivers: Collection[str]
+    converting: Collection[str] = ()
+    """The namespaces in which claims on NVIDIA's classes become ours."""
 
     def patch_for(self, pod: Pod, namespace: str) -> list[dict[str, Any]]:
         """Returns the JSON patch that gates a pod: empty if it is gated, is bound, or needs no gate."""
@@ -40,7 +43,7 @@ class GateInjector:
 
     def may_be_ours(self, claim: PodClaim, namespace: str) -> bool:
         template = self.templates.get(f"{namespace}/{claim.resource_claim_template_name}")
-        if template is None:
+        if template is None or (namespace in self.converting and nvidia_classes_in(template.spec.spec)):
             return True
         return owner_of_claim(template.spec.spec, self.classes.get, self.drivers) is not Owner.SOMEONE_ELSE
 

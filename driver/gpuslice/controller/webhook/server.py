@@ -1,7 +1,7 @@
 """Serves the admission webhooks and the probes on every replica. None of them writes anything.
 
-The webhooks gate pods that may need gpuslice, convert pods that do not use DRA, and warn of mistakes in
-claims and Jobs.
+The webhooks give claims to pods that ask for GPUs in other ways, gate the pods that may need gpuslice,
+convert claims on NVIDIA's classes, and tell of mistakes in claims and workloads.
 """
 
 import base64
@@ -9,10 +9,12 @@ import ssl
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Generic, TypeVar
 
 import msgspec
 from aiohttp import web
+from aiohttp.typedefs import Handler
 
 from gpuslice.api.core import Pod
 from gpuslice.api.decode import convert, decode_json
@@ -21,11 +23,11 @@ from gpuslice.api.names import RANK_WEIGHTS
 from gpuslice.api.pod_options import pod_option
 from gpuslice.api.ranks import cpu_limit_warning
 from gpuslice.api.text import printable
-from gpuslice.controller.webhook.convert import Converter
+from gpuslice.controller.webhook.convert import Converter, Rewritten
 from gpuslice.controller.webhook.gate import GateInjector, cpu_patch
 from gpuslice.controller.webhook.warnings import ClaimChecker
-from gpuslice.manifests.conversion.extended_resources import is_converted, mapping
-from gpuslice.manifests.jobs import JOB_KINDS, deadline_warning, job_spec_in
+from gpuslice.controller.webhook.workloads import WorkloadChecker
+from gpuslice.manifests.jobs import JOB_KINDS
 
 PATH = "/gate"
 _MAX_REVIEW_BYTES = 8 << 20  # The API server takes objects of up to 3 MiB.
@@ -41,6 +43,7 @@ class _Kind(msgspec.Struct):
 class _Request(msgspec.Struct, Generic[T]):
     uid: str
     object: T
+    old_object: msgspec.Raw = msgspec.field(name="oldObject", default=msgspec.Raw(b"null"))
     namespace: str = ""
     operation: str = "CREATE"
     kind: _Kind = msgspec.field(default_factory=_Kind)
@@ -52,7 +55,7 @@ class _Review(msgspec.Struct, Generic[T]):
 
 @dataclass(frozen=True)
 class ReviewHandlers:
-    """Answers the AdmissionReviews of the three webhooks."""
+    """Answers the AdmissionReviews of the webhooks."""
 
     injector: GateInjector
     converter: Converter
@@ -66,44 +69,58 @@ class ReviewHandlers:
         return _reply(request.uid, patch, [warning] if warning else [])
 
     async def convert(self, http: web.Request) -> web.Response:
+        return await self._rewrite_pod(http, self.converter.convert, "the pod cannot be converted to claims")
+
+    async def add_slice(self, http: web.Request) -> web.Response:
+        return await self._rewrite_pod(http, self.converter.add_slice, "the pod's GPU slice cannot be made")
+
+    async def convert_claim(self, http: web.Request, *, opted_in: bool) -> web.Response:
+        request = await _read(http, _Review[dict[str, Any]])
+        # Only a claim that was converted is sent on an update, when its manifest is applied again.
+        opted_in |= request.operation == "UPDATE"
+        try:
+            claim, warnings = self.converter.convert_claim(request.object, opted_in=opted_in)
+        except BadInput as error:
+            return _reply(request.uid, denial=f"the claim cannot be converted from NVIDIA's class: {error}")
+        return _reply(request.uid, _patch(request.object, claim), warnings)
+
+    async def check_workload(self, http: web.Request) -> web.Response:
+        request = await _read(http, _Review[dict[str, Any]])
+        old = decode_json(request.old_object, dict[str, Any]) if request.operation == "UPDATE" else None
+        try:
+            warnings = WorkloadChecker(self.converter).review(request.object, old, request.namespace)
+        except BadInput as error:
+            return _reply(request.uid, denial=str(error))
+        return _reply(request.uid, warnings=warnings)
+
+    async def warn(self, http: web.Request) -> web.Response:
+        request = await _read(http, _Review[msgspec.Raw])
+        if (kind := request.kind.kind) not in JOB_KINDS:
+            warnings = await self.checker.warnings_for(kind, request.object, request.namespace)
+        elif isinstance(job := msgspec.json.decode(request.object), dict):
+            warnings = WorkloadChecker(self.converter).deadline_warnings(job, request.namespace)
+        else:
+            warnings = []
+        return _reply(request.uid, warnings=warnings)
+
+    async def _rewrite_pod(
+        self, http: web.Request, rewrite: Callable[[dict[str, Any], str], Rewritten], failure: str
+    ) -> web.Response:
         request = await _read(http, _Review[dict[str, Any]])
         try:
-            pod, warnings = self.converter.convert(request.object, request.namespace)
+            pod, warnings = rewrite(request.object, request.namespace)
         except BadInput as error:
-            return _reply(request.uid, denial=f"the pod cannot be converted to claims: {error}")
-        patch = [
-            {"op": "add", "path": f"/{part}", "value": pod[part]}
-            for part in ("metadata", "spec")
-            if pod.get(part) != request.object.get(part)
-        ]
-        # The gate's webhook ran first, and skipped the pod because it had no claims.
+            return _reply(request.uid, denial=f"{failure}: {error}")
+        patch = _patch(request.object, pod)
+        # The gate's own webhook may have skipped the pod, which had no claims, and it fails open.
         if patch and request.operation == "CREATE":
             patch += self.injector.patch_for(convert(pod, Pod), request.namespace)
         return _reply(request.uid, patch, warnings)
 
-    async def warn(self, http: web.Request) -> web.Response:
-        request = await _read(http, _Review[msgspec.Raw])
-        if (kind := request.kind.kind) in JOB_KINDS:
-            return _reply(request.uid, warnings=self._job_warnings(request))
-        return _reply(request.uid, warnings=await self.checker.warnings_for(kind, request.object))
 
-    def _job_warnings(self, request: _Request[msgspec.Raw]) -> list[str]:
-        manifest = msgspec.json.decode(request.object)
-        spec = job_spec_in(manifest) if isinstance(manifest, dict) else None
-        if spec is None or (warning := deadline_warning(spec)) is None:
-            return []
-        pod = spec.template.spec
-        asked = (
-            name
-            for each in pod.containers
-            for name in each.resources.requests | (each.resources.limits or {})
-        )
-        converted = request.namespace in self.converter.namespaces and any(map(is_converted, asked))
-        if converted or any(
-            self.injector.may_be_ours(each, request.namespace) for each in pod.resource_claims
-        ):
-            return [f"{request.kind.kind} {mapping(manifest, 'metadata').get('name', '')}: {warning}"]
-        return []
+def _patch(old: dict[str, Any], new: dict[str, Any]) -> list[dict[str, Any]]:
+    changed = (part for part in ("metadata", "spec") if new.get(part) != old.get(part))
+    return [{"op": "add", "path": f"/{part}", "value": new[part]} for part in changed]
 
 
 async def _read(http: web.Request, shape: type[_Review[T]]) -> _Request[T]:
@@ -147,7 +164,15 @@ async def serve(
         return web.Response(text="ok") if ready() else web.Response(text="starting", status=503)
 
     app = web.Application(client_max_size=_MAX_REVIEW_BYTES)
-    reviews = {PATH: handlers.gate, "/convert": handlers.convert, "/warn": handlers.warn}
+    reviews: dict[str, Handler] = {
+        PATH: handlers.gate,
+        "/slice": handlers.add_slice,
+        "/convert": handlers.convert,
+        "/convert-claim": partial(handlers.convert_claim, opted_in=True),
+        "/convert-unserved-claim": partial(handlers.convert_claim, opted_in=False),
+        "/workload": handlers.check_workload,
+        "/warn": handlers.warn,
+    }
     app.add_routes([web.post(path, handler) for path, handler in reviews.items()])
     app.add_routes([web.get("/healthz", alive), web.get("/readyz", readiness)])
     runner = web.AppRunner(app, access_log=None, shutdown_timeout=2)

@@ -1,7 +1,7 @@
 """Creates a ResourceClaimTemplate for each request that converted pods name, and deletes unused ones.
 
 Only the leader does so. A tenant gets no more out of this than a bounded number of templates, built from a
-checked `GpuRequest`, in a namespace that an admin has opted in.
+checked `GpuRequest`. Unless an admin has opted its namespace in, they are only those for slice annotations.
 """
 
 import asyncio
@@ -22,7 +22,8 @@ from gpuslice.kube.events import Recorder
 from gpuslice.kube.informer import Informer
 from gpuslice.kube.kinds import NAMESPACES, PODS, TEMPLATES
 from gpuslice.manifests.conversion.gpu_request import GpuRequest, template
-from gpuslice.manifests.conversion.record import OWNER, read_record
+from gpuslice.manifests.conversion.record import OWNER, read_enlarged, read_record
+from gpuslice.manifests.slices import is_slice_of
 from gpuslice.scheduling.reasons import Reason
 
 log = logging.getLogger(__name__)
@@ -93,6 +94,8 @@ class TemplateReconciler:
         if new and not new.finished:
             try:
                 requests = read_record(new)
+                for note in read_enlarged(new) if not (old or new.spec.node_name) else ():
+                    self._events.warn(PODS, new, Reason.ENLARGED, f"pod {new.key}: {note}")
             except BadInput as error:
                 if not new.status.resource_claim_statuses:
                     self._warn(new, str(error))
@@ -153,8 +156,16 @@ class TemplateReconciler:
 
     async def _step(self, namespace: str, state: _NamespaceTemplates, now: float) -> float | None:
         """Creates or deletes one template, and returns how soon there may be more to do unprompted."""
+        opted_in = namespace in self._namespaces.objects
         absent = (name for name in state.requests if name not in state.created)
-        missing = next((name for name in absent if f"{namespace}/{name}" not in self._existing), None)
+        missing = None
+        for name in (each for each in absent if f"{namespace}/{each}" not in self._existing):
+            users = state.users[name].values()
+            if opted_in or any(is_slice_of(pod, name, state.requests[name]) for pod in users):
+                missing = name
+                break
+            cause = f"namespace {namespace} has not opted in: have it labelled {CONVERT}=true"
+            self._warn(next(reversed(users)), cause)
         oldest = min(state.unused_since, key=state.unused_since.__getitem__, default=None)
         left = state.unused_since[oldest] + self._limits.unused_ttl - now if oldest else None
         full = len(state.created) >= self._limits.max_templates
@@ -163,13 +174,9 @@ class TemplateReconciler:
             return self._limits.retry  # The watch usually reports the deletion sooner.
         if missing:
             pod = next(reversed(state.users[missing].values()))
-            if namespace not in self._namespaces.objects:
-                self._warn(pod, f"namespace {namespace} has not opted in: have it labelled {CONVERT}=true")
-            elif full:
+            if full:
                 fix = "ask for fewer different sizes, or wait for pods to end"
-                self._warn(
-                    pod, f"its namespace's converted pods use {self._limits.max_templates} templates: {fix}"
-                )
+                self._warn(pod, f"its namespace's pods use {self._limits.max_templates} templates: {fix}")
             else:
                 # The request goes to the back, so that one that is always refused delays no other.
                 state.requests[missing] = state.requests.pop(missing)

@@ -11,7 +11,9 @@ from typing import NoReturn
 
 import msgspec
 
-from gpuslice.api.decode import decode, decode_json
+from gpuslice.api.core import Namespace
+from gpuslice.api.decode import convert, decode, decode_json
+from gpuslice.api.names import CONVERT
 from gpuslice.api.ownership import Owner, owner_of_claim
 from gpuslice.api.resource import DeviceClass, ResourceClaim, ResourceClaimTemplate, ResourceSlice
 from gpuslice.cel.selector import DeviceView, view
@@ -19,7 +21,10 @@ from gpuslice.kube.client import Client
 from gpuslice.kube.errors import ApiError
 from gpuslice.kube.kinds import SLICES
 from gpuslice.kube.waiting import at_most
+from gpuslice.manifests.conversion.errors import Unconvertible
+from gpuslice.manifests.conversion.nvidia_claims import ConvertedSpec
 from gpuslice.manifests.mistakes import KnownAttributes
+from gpuslice.manifests.nvidia_classes import convert_nvidia_claim, is_offered, nvidia_classes_in
 from gpuslice.manifests.warnings import claim_warnings, class_warnings
 
 log = logging.getLogger(__name__)
@@ -43,8 +48,14 @@ class ClaimChecker:
     ResourceSlice.
     """
 
-    def __init__(self, client: Client, classes: Mapping[str, DeviceClass], drivers: Collection[str]) -> None:
-        self._client, self._classes, self._drivers = client, classes, drivers
+    def __init__(
+        self,
+        client: Client,
+        classes: Mapping[str, DeviceClass],
+        drivers: Collection[str],
+        namespaces: Mapping[str, Namespace],
+    ) -> None:
+        self._client, self._classes, self._drivers, self._namespaces = client, classes, drivers, namespaces
         self._known = KnownAttributes()
         self._needed, self._fresh = asyncio.Event(), asyncio.Event()
         self._budget_restored_at = 0.0
@@ -62,7 +73,7 @@ class ClaimChecker:
             self._fresh.clear()
             self._needed.clear()
 
-    async def warnings_for(self, kind: str, raw: msgspec.Raw) -> list[str]:
+    async def warnings_for(self, kind: str, raw: msgspec.Raw, namespace: str) -> list[str]:
         """Returns the warnings for an object that has not been validated yet.
 
         A malformed object gets none, since the API server says what is wrong with it.
@@ -73,7 +84,8 @@ class ClaimChecker:
         if self._budget_restored_at > now + _BURST_SECONDS * _CHECK_COST_FACTOR:
             return []
         try:
-            return self._check(kind, raw) if len(decode_json(raw, _WithSpec).spec) <= _MAX_SPEC_BYTES else []
+            is_small = len(decode_json(raw, _WithSpec).spec) <= _MAX_SPEC_BYTES
+            return self._check(kind, raw, namespace) if is_small else []
         except msgspec.ValidationError:
             return []
         finally:
@@ -81,7 +93,7 @@ class ClaimChecker:
                 max(self._budget_restored_at, now) + (time.thread_time() - start) * _CHECK_COST_FACTOR
             )
 
-    def _check(self, kind: str, raw: msgspec.Raw) -> list[str]:
+    def _check(self, kind: str, raw: msgspec.Raw, namespace: str) -> list[str]:
         if kind == "DeviceClass":
             item = decode(raw, DeviceClass)
             return [f"{kind} {item.key}: {each}" for each in class_warnings(item, self._known)]
@@ -90,11 +102,31 @@ class ClaimChecker:
         else:
             template = decode(raw, ResourceClaimTemplate)
             claim = ResourceClaim(metadata=template.metadata, spec=template.spec.spec)
+        found: list[str] = []
+        if kind != "ResourceClaim" and nvidia_classes_in(claim.spec):  # A claim has been converted by now.
+            try:
+                converted = self._as_converted(claim, namespace)
+            except Unconvertible as error:
+                return [f"{kind} {claim.metadata.name}: its claims will be refused: {error}"]
+            if converted:
+                claim, found = (
+                    convert(
+                        {"metadata": {"name": claim.metadata.name}, "spec": converted.spec}, ResourceClaim
+                    ),
+                    list(converted.notes),
+                )
         owner = owner_of_claim(claim.spec, self._classes.get, self._drivers)
-        if owner is Owner.SOMEONE_ELSE and claim.spec.devices.requests:
-            return []
-        found = claim_warnings(claim, self._classes, self._known)
+        if owner is not Owner.SOMEONE_ELSE or not claim.spec.devices.requests:
+            found += claim_warnings(claim, self._classes, self._known)
         return [f"{kind} {claim.metadata.name}: {each}" for each in found]
+
+    def _as_converted(self, claim: ResourceClaim, namespace: str) -> ConvertedSpec | None:
+        known = self._namespaces.get(namespace)
+        label = known.metadata.labels.get(CONVERT) if known else None
+        if not is_offered(label, self._classes):
+            return None
+        spec = msgspec.json.decode(msgspec.json.encode(claim.spec))
+        return convert_nvidia_claim(spec, self._classes, self._drivers, opted_in=label == "true")
 
 
 def _one_per_model(slices: Iterable[ResourceSlice]) -> Iterator[DeviceView]:
