@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from gpuslice.api.errors import BadInput
-from gpuslice.cli import completion, options, terminal
+from gpuslice.cli import completion, impersonation, options, terminal
 from gpuslice.cli.interrupts import run_async
 
 if TYPE_CHECKING:
@@ -89,7 +89,7 @@ def check(
     elif not any(each.kind == "ResourceSlice" for each in manifests):
         from gpuslice.commands.check.live import read_cluster
 
-        inventory, notes = run_async(read_cluster(kubeconfig, context))
+        inventory, notes = run_async(read_cluster(kubeconfig, context, impersonation.asked_for()))
         for note in notes:
             terminal.note(note)
     inventory.minor = minor or inventory.minor

@@ -13,6 +13,9 @@ from typing import TYPE_CHECKING
 
 import typer
 
+from gpuslice.api.errors import GpusliceError
+from gpuslice.cli import impersonation
+
 if TYPE_CHECKING:
     from gpuslice.api.meta import Object
     from gpuslice.kube.kinds import Kind
@@ -24,12 +27,11 @@ _TAKE_FILES = frozenset(["check", "convert", "simulate", "run", "agent", "sandbo
 
 
 def contexts(ctx: typer.Context) -> list[str]:
-    from kubernetes import config
+    from gpuslice.kube.credentials import context_names
 
     try:
-        found, _ = config.list_kube_config_contexts(_given(ctx, "kubeconfig") or os.environ.get("KUBECONFIG"))
-        return [str(each["name"]) for each in found]
-    except Exception:
+        return context_names(_given(ctx, "kubeconfig"))
+    except GpusliceError:
         return []
 
 
@@ -78,14 +80,14 @@ def _names(ctx: typer.Context, kind: "Kind[Object]", *, namespaced: bool) -> lis
     import asyncio
     import logging
 
-    from gpuslice.api.errors import GpusliceError
     from gpuslice.kube.client import connect
     from gpuslice.kube.credentials import default_namespace
 
     kubeconfig, context = _given(ctx, "kubeconfig"), _given(ctx, "context")
 
     async def fetch() -> list[str]:
-        async with asyncio.timeout(_TIMEOUT_SECONDS), connect(kubeconfig, context) as client:
+        acting_as = impersonation.asked_for(ctx.params)
+        async with asyncio.timeout(_TIMEOUT_SECONDS), connect(kubeconfig, context, acting_as) as client:
             where = _given(ctx, "namespace") or default_namespace(kubeconfig, context) if namespaced else ""
             return [each.metadata.name for each in (await client.list(kind, where)).items]
 

@@ -12,9 +12,19 @@ from typer.core import TyperGroup
 
 from gpuslice.api.errors import BadInput, GpusliceError
 from gpuslice.api.text import printable
+from gpuslice.cli import impersonation
 from gpuslice.cli.terminal import note
 
-_WITH_VALUE = ("--kubeconfig", "--context", "--namespace", "-n")
+_WITH_VALUE = (
+    "--kubeconfig",
+    "--context",
+    "--namespace",
+    "-n",
+    "--as",
+    "--as-group",
+    "--as-uid",
+    "--as-user-extra",
+)
 _ALONE = ("--all-namespaces", "-A", "--json")
 # Their standard error is a log, where a traceback belongs.
 _DAEMONS = ("agent", "controller", "plugin")
@@ -26,6 +36,7 @@ class Commands(TyperGroup):
     def __init__(self, **settings: Any) -> None:
         super().__init__(**settings)
         _summarise(self)
+        impersonation.add_flags(self)
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         groups = [name for name, each in self.commands.items() if isinstance(each, TyperGroup)]

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from gpuslice.api.errors import BadInput, GpusliceError
-from gpuslice.cli import completion
+from gpuslice.cli import completion, impersonation
 
 if TYPE_CHECKING:
     from gpuslice.kube.client import Client
@@ -47,7 +47,7 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print only JSON on standar
 async def connect_to_cluster(
     kubeconfig: Path | None, context: str | None, namespace: str | None = None, all_namespaces: bool = False
 ) -> AsyncIterator[tuple["Client", str]]:
-    """Yields a client and the namespace that is meant, which is empty for all of them."""
+    """Yields a client that acts as --as says, and the namespace that is meant, which is empty for all."""
     from http import HTTPStatus
 
     import msgspec
@@ -60,7 +60,7 @@ async def connect_to_cluster(
     if namespace and not is_dns_label(namespace):
         raise BadInput(f"{namespace[:80]!r} cannot be the name of a namespace: correct -n")
     try:
-        async with connect(kubeconfig, context) as client:
+        async with connect(kubeconfig, context, impersonation.asked_for()) as client:
             yield client, "" if all_namespaces else namespace or default_namespace(kubeconfig, context)
     except ApiError as error:
         if error.status == HTTPStatus.UNAUTHORIZED:

@@ -17,10 +17,12 @@ import aiohttp
 import msgspec
 
 from gpuslice.api.decode import decode, decode_json
+from gpuslice.api.errors import GpusliceError
 from gpuslice.api.meta import Object
 from gpuslice.kube.connections import pool
 from gpuslice.kube.credentials import Credentials, load_credentials
 from gpuslice.kube.errors import ApiError, Conflict, NotFound, Unavailable, error_from
+from gpuslice.kube.impersonation import Impersonation
 from gpuslice.kube.kinds import PODS, Kind
 
 T = TypeVar("T", bound=Object)
@@ -67,13 +69,17 @@ class _Notice(msgspec.Struct):
 
 @asynccontextmanager
 async def connect(
-    kubeconfig: Path | str | None = None, context: str | None = None, *, watch_seconds: int = _WATCH_SECONDS
+    kubeconfig: Path | str | None = None,
+    context: str | None = None,
+    impersonation: Impersonation | None = None,
+    *,
+    watch_seconds: int = _WATCH_SECONDS,
 ) -> AsyncIterator["Client"]:
     """Yields a client for the cluster.
 
     A watch is reopened after `watch_seconds`, which bounds how long a dead one goes unnoticed.
     """
-    load = partial(load_credentials, kubeconfig, context)
+    load = partial(load_credentials, kubeconfig, context, impersonation)
     credentials = await asyncio.to_thread(load)
     async with pool() as session:
         yield Client(session, credentials, load, watch_seconds)
@@ -229,7 +235,9 @@ class Client:
         }
         # The server ends a healthy watch first. A proxy may keep a dead one open for ever.
         timeout = aiohttp.ClientTimeout(total=self._watch_seconds * 1.125 + 1, sock_connect=5)
-        async with self._send("GET", path, None, query, "application/json", timeout, _ATTEMPTS) as response:
+        async with self._send(
+            "GET", path, None, query, {"Content-Type": "application/json"}, timeout, _ATTEMPTS
+        ) as response:
             rest = b""
             async for chunk in response.content.iter_any():
                 *lines, rest = (rest + chunk).split(b"\n")
@@ -249,6 +257,7 @@ class Client:
         *,
         query: Mapping[str, str] | None = None,
         content_type: str = "application/json",
+        accept: str = "application/json",
         attempts: int = _ATTEMPTS,
     ) -> bytes:
         """Returns the reply's JSON, for the few paths and fields that no `Kind` covers."""
@@ -256,9 +265,8 @@ class Client:
         query = dict(query or {})
         if method in ("POST", "PUT", "PATCH"):
             query["fieldManager"] = query.get("fieldManager") or self._manager
-        async with self._send(
-            method, path, data, query, content_type, _REQUEST_TIMEOUT, attempts
-        ) as response:
+        headers = {"Content-Type": content_type, "Accept": accept}
+        async with self._send(method, path, data, query, headers, _REQUEST_TIMEOUT, attempts) as response:
             return await response.read()
 
     @asynccontextmanager
@@ -268,7 +276,7 @@ class Client:
         path: str,
         data: bytes | None,
         query: Mapping[str, str],
-        content_type: str,
+        headers: Mapping[str, str],
         timeout: aiohttp.ClientTimeout,
         attempts: int,
     ) -> AsyncIterator[aiohttp.ClientResponse]:
@@ -282,7 +290,7 @@ class Client:
                     credentials.server + path,
                     data=data,
                     params={key: value for key, value in query.items() if value},
-                    headers={"Content-Type": content_type, **identity},
+                    headers=[*headers.items(), *identity.items(), *credentials.impersonation],
                     timeout=timeout,
                     ssl=credentials.tls,
                     server_hostname=credentials.server_name,
@@ -293,6 +301,12 @@ class Client:
                         yield response
                         return
                     error = error_from(f"{method} {path}", await response.read(), response.status)
+                # Callers take a 403 for one right that is missing, and carry on without it.
+                if error.status == 403 and credentials.impersonation and "cannot impersonate" in str(error):
+                    raise GpusliceError(
+                        f"{str(error).partition(': ')[2]}: ask an admin for that right, or leave out --as and "
+                        "the kubeconfig's `as`"
+                    )
                 if error.status == 401 and attempt == 1:  # An exec plugin's certificate may have expired.
                     self._credentials = await asyncio.to_thread(self._reload)
                     self._authorization_expires = 0.0

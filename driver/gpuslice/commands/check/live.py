@@ -5,12 +5,13 @@ from pathlib import Path
 
 import msgspec
 
-from gpuslice.api.errors import BadInput
+from gpuslice.api.errors import BadInput, GpusliceError
 from gpuslice.api.meta import Object
 from gpuslice.commands.check.inventory import Inventory
 from gpuslice.kube import kinds
 from gpuslice.kube.client import Client, connect
 from gpuslice.kube.errors import ApiError
+from gpuslice.kube.impersonation import Impersonation
 
 _FORBIDDEN = 403
 # Without the right to list one of these we can still check, less well.
@@ -21,15 +22,17 @@ _OPTIONAL: dict[kinds.Kind[Object], str] = {
 }
 
 
-async def read_cluster(kubeconfig: Path | None, context: str | None) -> tuple[Inventory, list[str]]:
+async def read_cluster(
+    kubeconfig: Path | None, context: str | None, impersonation: Impersonation
+) -> tuple[Inventory, list[str]]:
     """Returns the inventory, and a note on each kind that the user may not list.
 
     Raises `BadInput` if the cluster cannot be read.
     """
     try:
-        async with connect(kubeconfig, context) as client:
+        async with connect(kubeconfig, context, impersonation) as client:
             return await _read(client)
-    except (ApiError, BadInput) as error:
+    except GpusliceError as error:
         raise BadInput(f"the files hold no ResourceSlice, so a cluster is needed, but: {error}") from None
 
 
