@@ -20,3 +20,11 @@ app.kubernetes.io/component: {{ . }}
 image: {{ printf "%s:%s" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion | toString) | quote }}
 imagePullPolicy: {{ .Values.image.pullPolicy }}
 {{- end }}
+
+{{/*
+Is not empty if the chart is rendered for a known cluster, as by `helm install`, Flux or Argo CD. Only a
+cluster lists kinds beside its API versions. Plain `helm template` has no cluster, and makes up a version.
+*/}}
+{{- define "gpuslice.knowsCluster" -}}
+{{- if .Capabilities.APIVersions.Has "apps/v1/DaemonSet" }}true{{ end }}
+{{- end }}

@@ -1,6 +1,7 @@
 {{- /*
 `gpuslice cleanup`, once Helm has deleted the webhook: after an uninstall, and after an upgrade or a rollback
 to a release without the controller. Its account and its rights exist only while it runs.
+What applies the output of `helm template` knows no hooks, and would run the Job at once and keep its rights.
 */}}
 {{- define "gpuslice.cleanup.metadata" -}}
 name: gpuslice-cleanup
@@ -9,6 +10,7 @@ labels:
 annotations:
   helm.sh/hook: post-delete{{ if not .Values.controller.enabled }},post-upgrade,post-rollback{{ end }}
 {{- end }}
+{{- if include "gpuslice.knowsCluster" . }}
 {{- $passing := "helm.sh/hook-delete-policy: before-hook-creation,hook-succeeded,hook-failed" }}
 apiVersion: v1
 kind: ServiceAccount
@@ -109,3 +111,4 @@ spec:
           allowPrivilegeEscalation: false
           readOnlyRootFilesystem: true
           capabilities: {drop: [ALL]}
+{{- end }}

@@ -1,4 +1,7 @@
-{{- if semverCompare "<1.35.0-0" .Capabilities.KubeVersion.Version }}
+{{- /* The version that Helm makes up is always a minor release's first, so any other was given on purpose. */}}
+{{- $version := .Capabilities.KubeVersion.Version }}
+{{- $madeUp := and (not (include "gpuslice.knowsCluster" .)) (regexMatch "^v?[0-9]+[.][0-9]+([.]0)?$" $version) }}
+{{- if or $madeUp (semverCompare "<1.35.0-0" $version) }}
 # kube-scheduler 1.34 crashes when it tries to allocate several slices for one request. It would try for
 # any pod that missed its scheduling gate, and before any write that the admission policy gpuslice-fence could
 # refuse. This is a policy and not a webhook so that it holds while the controller is down. It is evaluated

@@ -10,7 +10,7 @@ rules:
   resources: [resourceslices, resourceclaims, deviceclasses]
   verbs: [get, list, watch]
 - apiGroups: [gpuslice.dev]
-  resources: [gpuqueues]
+  resources: [gpuqueues, gpuusages, gpuusagerecords, clustergpuusagerecords]
   verbs: [get, list, watch]
 ---
 # Asking the plugins what is in use. In a ClusterRole, this would reach every pod of the cluster.
@@ -28,6 +28,32 @@ rules:
 - apiGroups: [""]
   resources: [pods/proxy]
   verbs: [get]
+---
+# With these two, whoever has `view`, `edit` or `admin` in a namespace has the same right to its claims.
+# Kubernetes 1.34 leaves claims out of those roles.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: gpuslice-view-claims
+  labels:
+    {{- include "gpuslice.labels" . | nindent 4 }}
+    rbac.authorization.k8s.io/aggregate-to-view: "true"
+rules:
+- apiGroups: [resource.k8s.io]
+  resources: [resourceclaims, resourceclaimtemplates]
+  verbs: [get, list, watch]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: gpuslice-edit-claims
+  labels:
+    {{- include "gpuslice.labels" . | nindent 4 }}
+    rbac.authorization.k8s.io/aggregate-to-edit: "true"
+rules:
+- apiGroups: [resource.k8s.io]
+  resources: [resourceclaims, resourceclaimtemplates]
+  verbs: [create, update, patch, delete, deletecollection]
 {{- if .Values.viewers }}
 {{- range $role := list "ClusterRole" "Role" }}
 ---
