@@ -1,6 +1,7 @@
 """Defines the command `gpuslice simulate queue`."""
 
 from collections.abc import Mapping
+from enum import StrEnum
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -8,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from gpuslice.api.errors import BadInput
+from gpuslice.cli import terminal
 from gpuslice.cli.replays import (
     check_outputs,
     csv_input,
@@ -29,6 +31,14 @@ _MOST_GPUS_PER_NODE = 128
 _EVICTIONS = ("evictions", "lost_gpu_hours")  # The table has no room for them.
 
 
+class TimeFormat(StrEnum):
+    SECONDS = "seconds"
+    DAYS = "days"
+    DMY = "dmy"
+    MDY = "mdy"
+    YMD = "ymd"
+
+
 @app.command("queue")
 def simulate_queue(
     jobs: Annotated[
@@ -36,6 +46,14 @@ def simulate_queue(
         csv_input(
             "Read the trace from this file, which has the columns job_id, submit_time, duration, gpu_num "
             "and optionally user and cpu_num."
+        ),
+    ] = None,
+    time_format: Annotated[
+        TimeFormat | None,
+        typer.Option(
+            help="Say what submit_time holds, if the file leaves that open: seconds, a spreadsheet's day "
+            "numbers, or dates with day, month and year in this order.",
+            show_default=False,
         ),
     ] = None,
     node_count: Annotated[
@@ -94,7 +112,7 @@ def simulate_queue(
         figures.check_can_plot(plot)
 
     gpus = nodes * gpus_per_node
-    trace = read_jobs(jobs, gpus) if jobs else synthetic_jobs(gpus, Workload())
+    trace = read_jobs(jobs, gpus, time_format, terminal.note) if jobs else synthetic_jobs(gpus, Workload())
     if seed is not None:
         trace = jittered(trace, seed)
     schedules = {}

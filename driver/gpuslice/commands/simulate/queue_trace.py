@@ -2,19 +2,20 @@
 
 import random
 import re
-from collections.abc import Sequence
-from datetime import UTC, datetime
+from collections.abc import Callable, Sequence
+from decimal import Decimal
 from pathlib import Path
 
 import msgspec
 
 from gpuslice.api.errors import BadInput
+from gpuslice.api.times import format_instant
+from gpuslice.commands.simulate.submit_times import MOST_SECONDS, SubmitTimes, is_time_of_day
 from gpuslice.commands.simulate.table import Row, read_table
 
 _COLUMNS = ("job_id", "submit_time", "duration", "gpu_num")
 _ITP = {"submit_time": "submission_time", "gpu_num": "num_gpu"}
-_DATE = re.compile(r"\d{4}-\d\d-\d\d")
-_MOST_SECONDS = 10**11  # well short of a date in milliseconds
+_CLOCK = re.compile(r"(\d{1,6}):([0-5]\d):([0-5]\d(?:[.,]\d{1,9})?)", re.ASCII)
 _MOST_GPUS = 10**9
 
 
@@ -29,13 +30,17 @@ class TraceJob(msgspec.Struct, frozen=True):
     cpus: str = ""
 
 
-def read_jobs(path: Path, cluster_gpus: int) -> list[TraceJob]:
+def read_jobs(
+    path: Path,
+    cluster_gpus: int,
+    time_format: str | None = None,
+    note: Callable[[str], None] = lambda _: None,
+) -> list[TraceJob]:
     """Returns the jobs in the order of the rows. A job that the empty cluster could not hold is a bad row."""
     names: set[str] = set()
-    dated: bool | None = None
+    times, in_days = SubmitTimes(time_format), list[Row]()
 
     def read(row: Row) -> TraceJob:
-        nonlocal dated
         name, gpus = row.name("job_id"), row.whole("gpu_num", _MOST_GPUS)
         if name in names:
             raise BadInput(f"job {name} is listed twice: rename or remove one")
@@ -44,15 +49,23 @@ def read_jobs(path: Path, cluster_gpus: int) -> list[TraceJob]:
             raise BadInput(
                 f"job {name} needs {gpus} GPUs, and the cluster has {cluster_gpus}: raise --node-count"
             )
-        is_date = bool(_DATE.match(row.text("submit_time")))
-        submitted = _moment(row.text("submit_time")) if is_date else _seconds(row, "submit_time")
-        dated = is_date if dated is None else dated
-        if dated != is_date:
-            raise BadInput("submit_time mixes dates and seconds: write every row as the first")
+        times.add(row)
         cpus = str(row.number("cpu_num").normalize()) if row.text("cpu_num") else ""
-        return TraceJob(name, submitted, _seconds(row, "duration"), gpus, row.text("user"), cpus)
+        duration = _duration(row)
+        if not in_days and not duration.is_integer() and is_time_of_day(Decimal(str(duration))):
+            in_days.append(row)
+        return TraceJob(name, 0, duration, gpus, row.text("user"), cpus)
 
-    return read_table(path, _COLUMNS, read, _ITP)
+    jobs = read_table(path, _COLUMNS, read, _ITP)
+    submitted = times.seconds(path)
+    if times.are_days and in_days:  # That is what a spreadsheet gives for one date less another.
+        raise BadInput(
+            f"{path}, line {in_days[0].line}: duration is {in_days[0].text('duration')}, which looks like "
+            "days, as submit_time is: multiply it by 86400, to give seconds"
+        )
+    if times.are_days and not time_format:
+        note(f"submit_time is read as a spreadsheet's dates, from {format_instant(min(submitted))} on")
+    return [msgspec.structs.replace(job, submitted=at) for job, at in zip(jobs, submitted, strict=True)]
 
 
 def jittered(jobs: Sequence[TraceJob], seed: int) -> list[TraceJob]:
@@ -64,15 +77,14 @@ def jittered(jobs: Sequence[TraceJob], seed: int) -> list[TraceJob]:
     return [msgspec.structs.replace(job, submitted=job.submitted + chance.randrange(60)) for job in jobs]
 
 
-def _seconds(row: Row, column: str) -> float:
-    if (seconds := row.number(column)) > _MOST_SECONDS:
-        raise BadInput(f"{column} is {row.text(column)}, which is thousands of years: write seconds")
+def _duration(row: Row) -> float:
+    text = row.text("duration")
+    if clock := _CLOCK.fullmatch(text):
+        return 3600 * int(clock[1]) + 60 * int(clock[2]) + float(clock[3].replace(",", "."))
+    if ":" in text:
+        raise BadInput(
+            f"duration is {text[:40]!r}: write seconds, or hours, minutes and seconds as in 1:30:00"
+        )
+    if (seconds := row.number("duration")) > MOST_SECONDS:
+        raise BadInput(f"duration is {text}, which is thousands of years: write seconds")
     return abs(float(seconds))
-
-
-def _moment(text: str) -> float:
-    try:
-        moment = datetime.fromisoformat(text)
-    except ValueError:
-        raise BadInput(f"submit_time is {text[:40]!r}: write seconds, or as in 2020-09-01 14:30:00") from None
-    return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()

@@ -32,6 +32,7 @@ class Row:
 
     cells: dict[str, str]
     delimiter: str
+    line: int = 0
 
     def text(self, column: str) -> str:
         """Returns the cell's text, or "" if the file has no such column."""
@@ -87,7 +88,7 @@ def read_table(
                 raise BadInput(
                     f"it has {len(cells)} cells under {len(header)} headings: quote or remove the rest"
                 )
-            items.append(read_row(Row(dict(zip(header, cells, strict=False)), delimiter)))
+            items.append(read_row(Row(dict(zip(header, cells, strict=False)), delimiter, line)))
         except BadInput as error:
             errors.append(f"{path}, line {line}: {error}")
     if len(errors) > _ERRORS_SHOWN:
