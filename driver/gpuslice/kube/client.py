@@ -304,8 +304,8 @@ class Client:
                 # Callers take a 403 for one right that is missing, and carry on without it.
                 if error.status == 403 and credentials.impersonation and "cannot impersonate" in str(error):
                     raise GpusliceError(
-                        f"{str(error).partition(': ')[2]}: ask an admin for that right, or leave out --as and "
-                        "the kubeconfig's `as`"
+                        f"{str(error).partition(': ')[2]}: ask an admin for that right, or leave out --as "
+                        "and the kubeconfig's `as`"
                     )
                 if error.status == 401 and attempt == 1:  # An exec plugin's certificate may have expired.
                     self._credentials = await asyncio.to_thread(self._reload)

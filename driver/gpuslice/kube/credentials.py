@@ -83,7 +83,7 @@ def _opened(kubeconfig: Path | str | None, context: str | None) -> Iterator[Kube
     """Yields the kubeconfig, or None for the pod's service account, and names it in any error."""
     given = str(kubeconfig or os.environ.get("KUBECONFIG", ""))
     names = [given] if kubeconfig else (given or _DEFAULT).split(os.pathsep)
-    paths = [path for name in names if name and (path := Path(os.path.expanduser(name))).exists()]
+    paths = [path for name in names if name and (path := Path(name).expanduser()).exists()]
     in_a_pod = not (given or paths or context) and "KUBERNETES_SERVICE_HOST" in os.environ
     try:
         if not (paths or in_a_pod):
@@ -195,7 +195,7 @@ def _present(tls: ssl.SSLContext, certificate: bytes, key: bytes) -> None:
 
 
 def _proxy(cluster: Cluster) -> str | None:
-    """Returns the cluster's proxy or else, as kubectl does, that of HTTPS_PROXY unless NO_PROXY excepts it."""
+    """Returns the cluster's proxy or else, as kubectl does, HTTPS_PROXY unless NO_PROXY has the server."""
     server, proxies = urlsplit(cluster.server), urllib.request.getproxies_environment()
     proxy = cluster.proxy_url
     if not (proxy or _is_direct(server.hostname or "", server.netloc, proxies.get("no", ""))):

@@ -4,6 +4,7 @@ One cell rarely shows its form: 03/09/2020 has two meanings, and 44075 is a numb
 spreadsheet's day. So every form is tried on the whole column, and if several are left the user must choose.
 """
 
+import calendar
 import re
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
@@ -21,12 +22,13 @@ _ORDERS = ("dmy", "mdy", "ymd")
 _DAY = 86_400
 _DAY_OF_1970 = 25_569  # as spreadsheets number the days
 _LIKELY_DAYS = (36_526, 54_789)  # the years 2000 to 2049
-_MONTHS = "january february march april may june july august september october november december".split()
+_MONTHS = [name.lower() for name in calendar.month_name[1:]]  # In English, since no locale is set.
 _ISO = re.compile(r"\d{4}-\d\d-\d\d", re.ASCII)
 _DATE = re.compile(
     r"(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*,? )?"
     r"(?P<date>(?:\d{1,4}|[a-z]{3,9})(?:[-/., ]{1,2}(?:\d{1,4}|[a-z]{3,9})){2})\.?"
-    r"(?:(?:t|,? )(?P<hour>\d\d?):(?P<minute>[0-5]\d)(?::(?P<second>[0-5]\d(?:[.,]\d{1,9})?))? ?(?P<half>[ap]m)?)?"
+    r"(?:(?:t|,? )(?P<hour>\d\d?):(?P<minute>[0-5]\d)"
+    r"(?::(?P<second>[0-5]\d(?:[.,]\d{1,9})?))? ?(?P<half>[ap]m)?)?"
     r" ?(?:z|utc|gmt)?(?:(?P<sign>[+-])(?P<hours>[01]\d):?(?P<minutes>[0-5]\d)?)?",
     re.ASCII,
 )
