@@ -10,18 +10,23 @@ from gpuslice.commands.doctor.finding import Finding
 from gpuslice.commands.drain.outcome import GpuState, Outcome
 from gpuslice.commands.selftest.checks import Check
 from gpuslice.commands.top import snapshot
-from gpuslice.commands.why.answer import AllocatedDevice, Answer
+from gpuslice.commands.why.answer import AllocatedDevice, Answer, QueueFigures
 
 DOCUMENTED = {
     "why": (
         Answer,
         "namespace pod node state ok reason summary message mend notes turnedDown placeInLine expectedStart "
-        "devices",
+        "devices owner queue",
     ),
     "why: turnedDown": (RejectionCount, "reason nodes devices request"),
-    "why: devices": (AllocatedDevice, "claim request device product memory compute limit"),
+    "why: devices": (
+        AllocatedDevice,
+        "claim request device product memory compute limit memoryUsed computeUsed",
+    ),
+    "why: queue": (QueueFigures, "name guarantee limit used borrowed"),
     "doctor": (Finding, "check result message mend nodes"),
-    "queues": (queues.Report, "queues waiting notes"),
+    "queues": (queues.Report, "queues waiting notes unqueued ownOnly"),
+    "queues: unqueued": (queues.Unqueued, "used waiting namespaces"),
     "queues: queues": (
         queues.Queue,
         "name parent depth weight guarantee limit used borrowed waiting models problem",

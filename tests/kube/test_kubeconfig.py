@@ -76,7 +76,7 @@ ARGUMENTS = {
     "why": ["p"],
     "resize": ["p", "--compute=5"],
     "rebalance": ["g", "--auto"],
-    "drain": ["n"],
+    "drain": ["n", "gpu-0"],
     "cleanup": ["--dry-run"],
     "check": ["{claim}"],
 }

@@ -59,6 +59,16 @@ def pods(ctx: typer.Context) -> list[str]:
     return _names(ctx, PODS, namespaced=True)
 
 
+def targets(ctx: typer.Context, incomplete: str) -> list[str]:
+    """Offers pods or, after `KIND/`, the objects of that kind."""
+    word, slash, _ = incomplete.partition("/")
+    return [f"{word}/{name}" for name in _names(ctx, word.lower(), namespaced=True)] if slash else pods(ctx)
+
+
+def nodes_or_targets(ctx: typer.Context, incomplete: str) -> list[str]:
+    return targets(ctx, incomplete) if "/" in incomplete else nodes(ctx)
+
+
 def answer_kubectl(app: Callable[..., object]) -> None:
     """Prints one candidate a line for the words that kubectl passes, of which the last is unfinished."""
     words = sys.argv[1:] or [""]
@@ -76,10 +86,11 @@ def _given(ctx: typer.Context, option: str) -> str | None:
     return str(value) if value else None
 
 
-def _names(ctx: typer.Context, kind: "Kind[Object]", *, namespaced: bool) -> list[str]:
+def _names(ctx: typer.Context, kind: "Kind[Object] | str", *, namespaced: bool) -> list[str]:
     import asyncio
     import logging
 
+    from gpuslice.commands.targets.discovery import discover
     from gpuslice.kube.client import connect
     from gpuslice.kube.credentials import default_namespace
 
@@ -89,7 +100,8 @@ def _names(ctx: typer.Context, kind: "Kind[Object]", *, namespaced: bool) -> lis
         acting_as = impersonation.asked_for(ctx.params)
         async with asyncio.timeout(_TIMEOUT_SECONDS), connect(kubeconfig, context, acting_as) as client:
             where = _given(ctx, "namespace") or default_namespace(kubeconfig, context) if namespaced else ""
-            return [each.metadata.name for each in (await client.list(kind, where)).items]
+            served = (await discover(client)).named(kind).kind if isinstance(kind, str) else kind
+            return [each.metadata.name for each in (await client.list(served, where)).items]
 
     logging.disable()
     try:

@@ -3,9 +3,7 @@
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
 
-import typer
-
-from gpuslice.cli.terminal import note, say, say_json
+from gpuslice.cli.terminal import note, say
 
 if TYPE_CHECKING:
     from gpuslice.commands.resize.progress import Progress
@@ -13,13 +11,13 @@ if TYPE_CHECKING:
 TIMEOUT = "2m"
 
 
-def wait_reporter(subject: str) -> Callable[["Progress"], None]:
+def wait_reporter() -> Callable[[str, "Progress"], None]:
     """Returns a function that prints each reason for waiting once, except those that every request passes
     through.
     """
     said = set[str]()
 
-    def report_wait(progress: "Progress") -> None:
+    def report_wait(subject: str, progress: "Progress") -> None:
         if progress.reason not in ("Unanswered", "Granted") and progress.message not in said:
             said.add(progress.message)
             note(f"{subject} waits ({progress.reason}): {progress.message}")
@@ -27,26 +25,28 @@ def wait_reporter(subject: str) -> Callable[["Progress"], None]:
     return report_wait
 
 
-def report_result(
-    subject: str, about: dict[str, str], progress: "Progress", lines: Iterable[str], as_json: bool
-) -> None:
-    """Prints the result, and exits with 1 on a refusal or a timeout.
+def has_failed(progress: "Progress") -> bool:
+    """Returns whether the request was refused, or timed out."""
+    return progress.state in ("waiting", "refused")
 
-    `about` begins the JSON, and `lines` are printed on success.
-    """
-    from gpuslice.commands.resize.progress import State
 
-    timed_out, refused = progress.state is State.WAITING, progress.state is State.REFUSED
-    if as_json:
-        result = "timeout" if timed_out else progress.state
-        outcome = {"result": result, "reason": progress.reason, "message": progress.message}
-        say_json(about | outcome | progress.details)
-    elif timed_out:
+def as_json(about: dict[str, str], progress: "Progress") -> dict[str, object]:
+    result = "timeout" if progress.state == "waiting" else progress.state
+    return {
+        **about,
+        "result": result,
+        "reason": progress.reason,
+        "message": progress.message,
+        **progress.details,
+    }
+
+
+def say_result(subject: str, progress: "Progress", lines: Iterable[str]) -> None:
+    """Prints `lines` on success, and otherwise what went wrong."""
+    if progress.state == "waiting":
         note(f"timed out waiting for {subject}, whose request remains in place: {progress.message}")
-    elif refused:
+    elif progress.state == "refused":
         note(f"{subject}: refused{progress.reason and f' ({progress.reason})'}: {progress.message}")
     else:
         for line in lines:
             say(line)
-    if timed_out or refused:
-        raise typer.Exit(1)

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 app = typer.Typer()
 
 _QUEUES = ("QUEUE", "GUARANTEE", "LIMIT", "WEIGHT", "USED", "BORROWED", "WAITING", "MODELS")
+_NO_QUEUE = "<none>"
 _WORKLOADS = ("QUEUE", "PLACE", "NAMESPACE", "WORKLOAD", "PODS", "AGE", "START", "REASON")
 
 
@@ -38,7 +39,7 @@ def queues(
     """Show the tree of queues, what each uses and borrows, and the pending workloads.
 
     The figures are in GPUs, and cover the whole cluster. The workloads are those of one namespace, or of all
-    namespaces with -A.
+    namespaces with -A. If you may not list GPUQueues, you see the queues of your own namespace.
     """
 
     import msgspec
@@ -63,20 +64,32 @@ def queues(
 
 
 def _say(report: "Report", where: str) -> None:
-    rows = report.queues or []
-    if rows:
+    from gpuslice.commands.diagnosis.words import join_names
+
+    rows, unqueued = report.queues or [], report.unqueued
+    cells = [[name, *_figures(row)] for name, row in zip(branches(rows), rows, strict=True)]
+    if unqueued and (unqueued.namespaces or not rows):
+        used = f"{unqueued.used:.10g}"
+        cells.append([_NO_QUEUE, "0", "-", "1", used, used if rows else "-", str(unqueued.waiting), ""])
+    if cells:
         columns = len(_QUEUES) - (not any(row.models for row in rows))
-        cells = ([name, *_figures(row)][:columns] for name, row in zip(branches(rows), rows, strict=True))
-        terminal.say_table(_QUEUES[:columns], cells)
-    elif report.queues is not None:
-        terminal.note("there is no GPUQueue, so nothing is limited or reclaimed")
+        terminal.say_table(_QUEUES[:columns], (each[:columns] for each in cells))
     if report.waiting:
-        if rows:
+        if cells:
             terminal.say()
         terminal.say_table(_WORKLOADS, map(_workload, report.waiting))
     for row in (each for each in rows if each.problem):
         terminal.note(f"GPUQueue {row.name}: {row.problem}")
-    if where and sum(row.waiting or 0 for row in rows if not row.depth) > len(report.waiting):
+    if report.own_only:
+        if report.queues == []:
+            terminal.note(f"namespace {where} has no GPUQueue, and so no guarantee and no limit")
+        return
+    if not rows:
+        terminal.note("there is no GPUQueue, so nothing is limited or reclaimed")
+    elif unqueued and unqueued.namespaces:
+        terminal.note(f"no GPUQueue selects {join_names(unqueued.namespaces)}, so nothing limits that work")
+    pending = sum(row.waiting or 0 for row in rows if not row.depth) + (unqueued.waiting if unqueued else 0)
+    if where and pending > len(report.waiting):
         terminal.note(f"more workloads are pending outside namespace {where}: -A shows them")
 
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from gpuslice.api.errors import BadInput
-from gpuslice.cli import options, progress_report
+from gpuslice.cli import options, progress_report, terminal
 from gpuslice.cli.interrupts import run_async
 
 if TYPE_CHECKING:
@@ -58,12 +58,22 @@ def rebalance(
             gang, asked = await gangs.request_rebalance(client, where, name, wanted)
             read_progress = partial(gangs.rebalance_progress, gang, asked)
             progress = await wait_for_result(
-                client, PODS, where, read_progress, seconds, progress_report.wait_reporter(str(gang))
+                client,
+                PODS,
+                where,
+                read_progress,
+                seconds,
+                partial(progress_report.wait_reporter(), str(gang)),
             )
             return str(gang), {"namespace": where, "gang": name, "asked": str(asked)}, progress
 
     subject, about, progress = run_async(run())
-    progress_report.report_result(subject, about, progress, _lines(subject, progress), as_json)
+    if as_json:
+        terminal.say_json(progress_report.as_json(about, progress))
+    else:
+        progress_report.say_result(subject, progress, _lines(subject, progress))
+    if progress_report.has_failed(progress):
+        raise typer.Exit(1)
 
 
 def _lines(subject: str, progress: "Progress") -> Iterator[str]:

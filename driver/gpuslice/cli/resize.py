@@ -1,7 +1,6 @@
 """Defines the command `gpuslice resize`."""
 
-from collections.abc import Iterator
-from functools import partial
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -13,18 +12,19 @@ from gpuslice.cli.interrupts import run_async
 if TYPE_CHECKING:
     from gpuslice.api.resizing import Resize
     from gpuslice.commands.resize.progress import Progress
+    from gpuslice.commands.resize.requests import Request
 
 app = typer.Typer()
 
 
 @app.command("resize")
 def resize(
-    target: Annotated[
-        str,
+    names: Annotated[
+        list[str],
         typer.Argument(
-            metavar="POD|CLAIM",
-            help="The pod or claim to resize, written as NAME, pod/NAME or claim/NAME.",
-            autocompletion=completion.pods,
+            metavar="POD | CLAIM | KIND/NAME",
+            help="The pod or claim to resize, or what owns the pods, such as job/train or deploy/web.",
+            autocompletion=completion.targets,
         ),
     ],
     memory: Annotated[
@@ -57,42 +57,73 @@ def resize(
     kubeconfig: options.Kubeconfig = None,
     context: options.Context = None,
 ) -> None:
-    """Change the GPU slices of a claim while its pod runs.
+    """Change the GPU slices of running pods.
 
     What is not given stays as it is. The request replaces any earlier one that is still waiting. With --wait,
-    exits with 1 on a refusal or a timeout. A timeout does not cancel the request.
+    exits with 1 on a refusal or a timeout. A timeout does not cancel the request. Pods that are made later
+    get the size in their template.
     """
+    from gpuslice.commands.targets.arguments import read_targets
 
     wanted = _wanted(memory, compute, limit)
     seconds = options.seconds("--timeout", progress_report.TIMEOUT if timeout is None else timeout)
 
-    async def run() -> tuple[str, dict[str, str], "Progress"]:
-        from gpuslice.commands.resize import claims
-        from gpuslice.commands.resize.progress import Progress, State, wait_for_result
-        from gpuslice.kube.kinds import CLAIMS
+    targets = read_targets(names)
+
+    async def run() -> tuple[list["Request"], list[str]]:
+        from gpuslice.commands.resize.requests import request_all, wait_for_all
+        from gpuslice.commands.resize.selection import select_claims
 
         async with options.connect_to_cluster(kubeconfig, context, namespace) as (client, where):
-            claim = await claims.find_claim(client, where, target)
-            name, subject = claim.metadata.name, f"claim {claim.key}"
-            asked, withdrawn = await claims.request_resize(client, claim, wanted)
-            if withdrawn:
-                terminal.note(
-                    f"{subject} no longer waits for {', '.join(withdrawn)}: give that too to keep it"
-                )
-            progress = Progress(State.REQUESTED)
+            selection = await select_claims(client, where, targets)
+            requests = await request_all(client, selection.claims.values(), wanted)
+            for withdrawn, alike in _grouped(requests, lambda each: ", ".join(each.withdrawn)).items():
+                if withdrawn:
+                    terminal.note(
+                        f"{_subject(alike)} no longer waits for {withdrawn}: give that too to keep it"
+                    )
             if wait or timeout:
-                read_progress, report_wait = (
-                    partial(claims.resize_progress, claim.metadata.uid, asked),
-                    progress_report.wait_reporter(subject),
+                report_wait = progress_report.wait_reporter()
+                await wait_for_all(
+                    client, requests, seconds, lambda each: report_wait(_subject([each]), each.progress)
                 )
-                fields = f"metadata.name={name}"
-                progress = await wait_for_result(
-                    client, CLAIMS, where, read_progress, seconds, report_wait, fields=fields
-                )
-            return subject, {"namespace": where, "claim": name, "asked": asked}, progress
+            return requests, selection.notes
 
-    subject, about, progress = run_async(run())
-    progress_report.report_result(subject, about, progress, _lines(subject, wanted, progress), as_json)
+    requests, notes = run_async(run())
+    if as_json:
+        results = [progress_report.as_json(_about(each), each.progress) for each in requests]
+        terminal.say_json(results[0] if len(targets) == 1 and not targets[0].is_owner else results)
+    else:
+        for alike in _grouped(requests, _outcome).values():
+            subject, progress = _subject(alike), alike[0].progress
+            progress_report.say_result(subject, progress, _lines(subject, wanted, progress, len(alike) == 1))
+    for note in notes:
+        terminal.note(note)
+    if any(progress_report.has_failed(each.progress) for each in requests):
+        raise typer.Exit(1)
+
+
+def _grouped(requests: Sequence["Request"], key: Callable[["Request"], str]) -> dict[str, list["Request"]]:
+    groups: dict[str, list[Request]] = {}
+    for each in requests:
+        groups.setdefault(key(each), []).append(each)
+    return groups
+
+
+def _outcome(request: "Request") -> str:
+    progress = request.progress
+    sizes = [(each["memory"], each["compute"], each["limit"]) for each in progress.details.get("slices", ())]
+    return f"{progress.state} {progress.reason} {sizes}"
+
+
+def _subject(alike: Sequence["Request"]) -> str:
+    first = f"claim {alike[0].claim.key}"
+    return first if len(alike) == 1 else f"each of {len(alike)} claims ({alike[0].claim.key} and others)"
+
+
+def _about(request: "Request") -> dict[str, str]:
+    meta = request.claim.metadata
+    return {"namespace": meta.namespace, "claim": meta.name, "asked": request.asked}
 
 
 def _wanted(memory: str | None, compute: int | None, limit: int | None) -> "Resize":
@@ -108,7 +139,7 @@ def _wanted(memory: str | None, compute: int | None, limit: int | None) -> "Resi
     return Resize(read_resize(f"memory={memory}").memory if memory else None, compute, limit)
 
 
-def _lines(subject: str, wanted: "Resize", progress: "Progress") -> Iterator[str]:
+def _lines(subject: str, wanted: "Resize", progress: "Progress", is_one: bool) -> Iterator[str]:
     from gpuslice.api.quantity import format_quantity
 
     if "slices" not in progress.details:
@@ -116,6 +147,6 @@ def _lines(subject: str, wanted: "Resize", progress: "Progress") -> Iterator[str
     for each in progress.details.get("slices", ()):
         limit = f"limit {each['limit']}" if each["limit"] else "no limit"
         yield (
-            f"{subject} has memory {format_quantity(each['memory'])}, compute {each['compute']} and {limit} "
-            f"on {each['node']}/{each['device']}"
+            f"{subject} has memory {format_quantity(each['memory'])}, compute {each['compute']} and {limit}"
+            + f" on {each['node']}/{each['device']}" * is_one
         )

@@ -32,12 +32,13 @@ class By(StrEnum):
 
 @app.command("top")
 def top(
-    nodes: Annotated[
+    names: Annotated[
         list[str] | None,
         typer.Argument(
-            metavar="[NODE]...",
-            help="Show only these nodes. A name may have wildcards, as in 'a100-*'.",
-            autocompletion=completion.nodes,
+            metavar="[NODE | KIND/NAME]...",
+            help="Show only these nodes, whose names may have wildcards as in 'a100-*', or only the "
+            "slices of, say, pod/notebook, job/train or deploy/web.",
+            autocompletion=completion.nodes_or_targets,
             show_default=False,
         ),
     ] = None,
@@ -74,20 +75,22 @@ def top(
             f"{gpuslice_namespace[:80]!r} cannot be the name of a namespace: correct --gpuslice-namespace"
         )
     columns = shutil.get_terminal_size((_COLUMNS_IN_A_PIPE, 24)).columns
-    layout = Layout(columns, by.value, options.seconds("--idle-after", idle_after))
+    idle_seconds = options.seconds("--idle-after", idle_after)
 
     async def show() -> None:
         async with options.connect_to_cluster(kubeconfig, context, namespace, all_namespaces) as (
             client,
             where,
         ):
-            cluster = ClusterWatch(client, gpuslice_namespace, where, nodes or ())
-            await cluster.open()
-            if nodes and not cluster.nodes():
+            cluster = ClusterWatch(client, gpuslice_namespace, where)
+            await cluster.open(names or ())
+            patterns, of = cluster.selection.patterns, str(cluster.selection)
+            if patterns and not of and not cluster.nodes():
                 raise GpusliceError(
-                    f"no node called {' or '.join(nodes)[:200]} offers GPUs through gpuslice: "
-                    "`gpuslice top --by node` lists those that do"
+                    f"no node called {' or '.join(patterns)[:200]} offers GPUs through gpuslice: "
+                    "`gpuslice top --by node` lists those that do. For a pod, write pod/NAME"
                 )
+            layout = Layout(columns, by.value, idle_seconds, of)
             if once or as_json or not _is_interactive():
                 await cluster.measure()
                 _print(cluster, None if as_json else layout)
@@ -113,12 +116,13 @@ def _print(cluster: "ClusterWatch", layout: "Layout | None") -> None:
     """Prints the nodes once, as JSON if there is no `layout`."""
     import msgspec
 
-    from gpuslice.commands.top.layout import in_display_order
+    from gpuslice.commands.top.layout import in_display_order, with_own_totals
 
     nodes, missing = cluster.nodes(), list(cluster.missing())
     if layout is None:
         terminal.say_json({"nodes": msgspec.to_builtins(nodes), "missing": missing})
         return
+    nodes = [with_own_totals(node) for node in nodes]
     body = (line for node in in_display_order(nodes) for line in layout.body(node))
     for line in (*layout.heading(nodes, cluster.namespace), *body, *layout.footer(())):
         terminal.say(

@@ -20,7 +20,7 @@ from rich.text import Text
 from gpuslice.cli.terminal import coloured
 from gpuslice.commands.top.bars import FAINT
 from gpuslice.commands.top.cluster_watch import ClusterWatch
-from gpuslice.commands.top.layout import Layout, Line, in_display_order
+from gpuslice.commands.top.layout import Layout, Line, in_display_order, with_own_totals
 from gpuslice.commands.top.viewport import KEYS, Viewport
 from gpuslice.kube.waiting import at_most
 
@@ -81,7 +81,7 @@ async def watch(cluster: ClusterWatch, layout: Layout, interval: float, safe: Ca
 def _frame(
     cluster: ClusterWatch, layout: Layout, viewport: Viewport, height: int, notes: list[str]
 ) -> list[Line]:
-    nodes = in_display_order(cluster.nodes())
+    nodes = in_display_order([with_own_totals(node) for node in cluster.nodes()])
     heading, footer = layout.heading(nodes, cluster.namespace), layout.footer([*cluster.missing(), *notes])
     room = max(height - len(heading) - len(footer) - 1, 1)
     body = viewport.lines(nodes, layout.body, room)

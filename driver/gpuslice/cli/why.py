@@ -1,7 +1,9 @@
 """Defines the command `gpuslice why`."""
 
 import time
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from itertools import groupby
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -10,21 +12,24 @@ from gpuslice.cli import completion, options, terminal
 from gpuslice.cli.interrupts import run_async
 
 if TYPE_CHECKING:
-    from gpuslice.commands.why.answer import AllocatedDevice, Answer
+    from gpuslice.commands.why.answer import AllocatedDevice, Answer, QueueFigures
 
 app = typer.Typer()
 
 _INDENT = 10
+_QUEUE_FIGURES = ("guarantee", "limit", "used", "borrowed")
 
 
 @app.command("why")
 def why(
-    pod: Annotated[
-        str | None,
+    names: Annotated[
+        list[str] | None,
         typer.Argument(
-            metavar="[POD]",
-            help="The pod to explain. Without it, every GPU pod that has not started gets one line.",
-            autocompletion=completion.pods,
+            metavar="[POD | KIND/NAME]",
+            help="The pod to explain, or what owns the pods, such as job/train or deploy/web. Without it, "
+            "every GPU pod that has not started gets one line.",
+            autocompletion=completion.targets,
+            show_default=False,
         ),
     ] = None,
     namespace: options.Namespace = None,
@@ -33,30 +38,35 @@ def why(
     kubeconfig: options.Kubeconfig = None,
     context: options.Context = None,
 ) -> None:
-    """Explain why a pod is waiting or was evicted, and how to fix it.
+    """Explain why a pod, a Job or the like is waiting or was evicted, and how to fix it.
 
-    Exits with 0 if the pod has no problem, and with 1 otherwise.
+    Exits with 0 if nothing has a problem, and with 1 otherwise.
     """
 
     import msgspec
 
     from gpuslice.commands.diagnosis.reader import ClusterReader
-    from gpuslice.commands.why.lookup import explain_pending_pods, explain_pod
+    from gpuslice.commands.targets.arguments import read_targets
+    from gpuslice.commands.why.lookup import explain_pending_pods, explain_targets
+
+    targets = read_targets(names) if names else []
 
     async def ask() -> tuple[list["Answer"], str]:
         async with options.connect_to_cluster(kubeconfig, context, namespace, all_namespaces) as (
             client,
             where,
         ):
-            if pod is None:
+            if not targets:
                 return await explain_pending_pods(ClusterReader(client), where), where
-            return [await explain_pod(ClusterReader(client), where, pod)], where
+            return await explain_targets(ClusterReader(client), where, targets), where
 
     answers, where = run_async(ask())
     if as_json:
-        terminal.say_json(msgspec.to_builtins(answers if pod is None else answers[0]))
-    elif pod is not None:
-        _say(answers[0])
+        is_one_pod = len(targets) == 1 and not targets[0].is_owner
+        terminal.say_json(msgspec.to_builtins(answers[0] if is_one_pod else answers))
+    elif targets:
+        for _, together in groupby(answers, lambda each: each.owner or each.pod):
+            _say_together(list(together))
     elif answers:
         rows = ([each.namespace, each.pod, each.reason, each.summary] for each in answers)
         skip = 1 if where else 0
@@ -67,11 +77,32 @@ def why(
         raise typer.Exit(1)
 
 
-def _say(answer: "Answer") -> None:
+def _say_together(answers: Sequence["Answer"]) -> None:
+    """Prints the answers about one owner, or one pod. Pods with the same answer get it once."""
+    from gpuslice.commands.diagnosis.words import pluralize
+    from gpuslice.commands.why.alike import group_alike
+
+    states = Counter(each.state for each in answers if each.pod)
+    if answers[0].owner and states:
+        counts = ", ".join(f"{count} {state}" for state, count in states.most_common())
+        terminal.say(f"{_subject(answers[0])} has {pluralize(states.total(), 'pod')}: {counts}.")
+    for first, *others in group_alike(answers):
+        _say(first, [each.pod for each in others])
+
+
+def _subject(answer: "Answer") -> str:
+    return answer.owner.replace("/", f" {answer.namespace}/")
+
+
+def _say(answer: "Answer", alike: Sequence[str]) -> None:
+    from gpuslice.commands.diagnosis.words import join_names, pluralize
+
     reason = terminal.Styled(answer.reason, "green" if answer.ok else "yellow", bold=True)
     state = "" if answer.state == answer.reason.lower() else f"{answer.state}, "
-    terminal.say(f"pod {answer.namespace}/{answer.pod} ({state}", reason, f"): {answer.summary}.")
-    for label, text in _lines(answer):
+    subject = f"pod {answer.namespace}/{answer.pod}" if answer.pod else _subject(answer)
+    terminal.say(f"{subject} ({state}", reason, f"): {answer.summary}.")
+    same = f"{pluralize(len(alike), 'more pod')}: {join_names(alike)}" if alike else ""
+    for label, text in (*_lines(answer), ("Same for", same)):
         if text:
             terminal.say_beside(terminal.Styled(f"  {label}", bold=True), text, _INDENT + 2)
 
@@ -96,8 +127,9 @@ def _lines(answer: "Answer") -> Iterator[tuple[str, str]]:
             f"{c.devices} {describe_rejection(c)}" for c in counts if c.devices and c.request == request
         )
         yield "Devices", f"for {request}: " * (len(requests) > 1) + text
-    if answer.place_in_line is not None:
-        yield "Queue", f"place {answer.place_in_line}, {_start(answer.expected_start)}"
+    queue = _describe_queue(answer.queue) if answer.queue else ""
+    place = answer.place_in_line and f"place {answer.place_in_line}, {_start(answer.expected_start)}"
+    yield "Queue", "; ".join(filter(None, (place or "", queue)))
     yield from (("Holds", _describe_device(each)) for each in answer.devices)
     yield "Fix", answer.fix
     yield from (("Note", each) for each in answer.notes)
@@ -113,10 +145,20 @@ def _start(instant: str | None) -> str:
     return f"expected to start {f'in {format_age(wait)}, at {instant}' if wait > 0 else 'at any moment'}"
 
 
+def _describe_queue(queue: "QueueFigures") -> str:
+    figures = (
+        f"{name} {getattr(queue, name):g}" for name in _QUEUE_FIGURES if getattr(queue, name) is not None
+    )
+    return f"{queue.name}, in GPUs: {', '.join(figures)}"
+
+
 def _describe_device(device: "AllocatedDevice") -> str:
-    from gpuslice.api.quantity import format_quantity
+    from gpuslice.api.quantity import MIB, format_quantity
 
     text = device.device + f" ({device.product})" * bool(device.product)
     if device.memory:
         text += f": memory {format_quantity(device.memory)}, compute {device.compute}"
-    return text + f", limit {device.limit}" * bool(device.limit) + f", by claim {device.claim}"
+    text += f", limit {device.limit}" * bool(device.limit) + f", by claim {device.claim}"
+    used = [] if device.memory_used is None else [f"memory {device.memory_used // MIB}Mi"]
+    used += [] if device.compute_used is None else [f"compute {device.compute_used:.0f}"]
+    return text + f"; it uses {', '.join(used)}" * bool(used)

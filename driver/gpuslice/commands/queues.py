@@ -4,7 +4,8 @@ The structs are also the command's JSON, which is public: add keys, but change n
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from functools import partial
 
 import msgspec
 from msgspec.structs import replace
@@ -14,14 +15,19 @@ from gpuslice.api.gates import is_gated
 from gpuslice.api.names import QUEUE
 from gpuslice.api.pod_options import gang_of, pod_option
 from gpuslice.api.queue import GPUQueue
+from gpuslice.api.usage import NamespaceUsage, QueueSummary
 from gpuslice.cel.errors import suggestion
 from gpuslice.commands.diagnosis.controller_state import ControllerState, find_controller_state
 from gpuslice.commands.diagnosis.objects import PODS, Pod
+from gpuslice.commands.diagnosis.own_usage import queue_among, read_usages
 from gpuslice.commands.diagnosis.reader import ClusterReader, Forbidden, if_allowed
 from gpuslice.commands.diagnosis.waiting_status import waiting_status_of
 from gpuslice.kube.kinds import NAMESPACES, QUEUES
 from gpuslice.scheduling.quota.tree import QueueTree, in_gpus
 from gpuslice.scheduling.reasons import Reason
+
+_NO_QUEUES = "you may list neither gpuqueues nor gpuusages"
+_MAY_RUN = (ControllerState.UP, ControllerState.UNKNOWN)
 
 
 class Model(msgspec.Struct, frozen=True):
@@ -64,50 +70,69 @@ class Workload(msgspec.Struct, frozen=True, kw_only=True, rename="camel"):
     created: str
 
 
-class Report(msgspec.Struct, frozen=True):
+class Unqueued(msgspec.Struct, frozen=True):
+    """The work of the namespaces that no GPUQueue selects, which has no guarantee and no limit."""
+
+    used: float
+    waiting: int
+    namespaces: tuple[str, ...]
+
+
+class Report(msgspec.Struct, frozen=True, rename="camel"):
     queues: list[Queue] | None
-    """The queues, each before its children, or None if the user may not see them."""
+    """The queues, each before its children, or None if the user may see none."""
     waiting: list[Workload]
     notes: list[str]
+    unqueued: Unqueued | None = None
+    """None if one queue was asked for, or the user may not see it."""
+    own_only: bool = False
+    """Whether the figures are only those of the namespace's own queues."""
 
 
 async def report(reader: ClusterReader, namespace: str, top: str = "") -> Report:
     """Reports the queue `top` and those below it, or all queues if `top` is empty.
 
-    The workloads are those of `namespace`, or of all namespaces if it is empty.
+    The workloads are those of `namespace`, or of all namespaces if it is empty. A user who may not list
+    GPUQueues gets those of that namespace alone.
     """
-    notes, queues, pods = [], None, {}
-    try:
-        queues = await reader.list_all(QUEUES)
-    except Forbidden as denied:
+    notes, pods = [], {}
+    queues = await if_allowed(reader.list_all(QUEUES))
+    usages = None if queues is None or top else await if_allowed(read_usages(reader, ""))
+    own_only = queues is None
+    if own_only and namespace:
+        usages = await if_allowed(read_usages(reader, namespace))
+    if own_only and usages is None:
         if top:
-            raise Forbidden(f"{denied}: ask an admin for that right, or name no queue") from None
-        notes.append(f"{denied}, so the queues are not shown: ask an admin for that right")
+            raise Forbidden(f"{_NO_QUEUES}: give -n and a namespace of your own, or name no queue")
+        notes.append(f"{_NO_QUEUES}, so the queues are not shown: ask an admin for the role `view`")
     try:
         pods = await reader.list_all(PODS, namespace, fields="status.phase=Pending")
     except Forbidden as denied:
-        if queues is None:
+        if own_only and usages is None:
             raise Forbidden(f"{denied}, nor gpuqueues: give -n and a namespace of your own") from None
         notes.append(f"{denied}, so pending workloads are not shown: give -n and a namespace of your own")
-    if top and top not in (queues or {}):
-        fix = suggestion(top, queues or ()) or ": name none, to see all"
-        raise BadInput(f"there is no GPUQueue {top[:80]}{fix}")
-    if (queues or pods) and await find_controller_state(reader, namespace or "default") not in (
-        ControllerState.UP,
-        ControllerState.UNKNOWN,
-    ):
+
+    if queues is not None:
+        tree = QueueTree(queues.values())
+        _check_name(top, queues, "")
+        rows: list[Queue] | None = list(in_order(tree, queues, top))
+        queue_of = partial(queue_in_tree, tree, await _labels(reader, namespace))
+    else:
+        own = (usages or {}).get(namespace, NamespaceUsage())
+        rows = None if usages is None else [_own_row(each) for each in own.queues if each.name]
+        _check_name(top, [row.name for row in rows or ()], f" for namespace {namespace}")
+        rows = rows and [row for row in rows if top in ("", row.name)]
+        queue_of = partial(_own_queue, own)
+    unqueued = None if top or usages is None else _unqueued(usages)
+    if unqueued is None and queues is not None and not top:
+        notes.append("you may not list gpuusages across the cluster, so work in no queue is not counted")
+    if await find_controller_state(reader, namespace or "default") not in _MAY_RUN:
         notes.append("the controller is not running, so these figures may be old: run `gpuslice doctor`")
-    tree = QueueTree((queues or {}).values())
-    rows = list(in_order(tree, queues or {}, top))
-    workloads = pending_workloads(
-        pods.values(), None if queues is None else tree, await _labels(reader, namespace)
-    )
-    shown = {row.name for row in rows}
-    return Report(
-        None if queues is None else rows,
-        [each for each in workloads if not top or each.queue in shown],
-        notes,
-    )
+    shown = {row.name for row in rows or ()}
+    workloads = [
+        each for each in pending_workloads(pods.values(), queue_of) if not top or each.queue in shown
+    ]
+    return Report(rows, workloads, notes, unqueued, own_only)
 
 
 def in_order(tree: QueueTree, queues: Mapping[str, GPUQueue], top: str = "") -> Iterator[Queue]:
@@ -137,13 +162,8 @@ def in_order(tree: QueueTree, queues: Mapping[str, GPUQueue], top: str = "") -> 
         yield from walk(name, 0)
 
 
-def pending_workloads(
-    pods: Iterable[Pod], tree: QueueTree | None, labels: Mapping[str, Mapping[str, str]]
-) -> list[Workload]:
-    """Returns the workloads that wait, ordered by queue and then by their place in it.
-
-    `labels` has the labels of each namespace that the user can see.
-    """
+def pending_workloads(pods: Iterable[Pod], queue_of: Callable[[Pod], str | None]) -> list[Workload]:
+    """Returns the workloads that wait, ordered by queue and then by their place in it."""
     workloads: dict[object, Workload] = {}
     for pod in pods:
         status, meta, gang = waiting_status_of(pod), pod.metadata, gang_of(pod)
@@ -151,7 +171,7 @@ def pending_workloads(
             continue
         default_reason = "HeldByAnotherGate" if len(pod.spec.scheduling_gates) > 1 else "Undecided"
         workload = Workload(
-            queue=_queue_of(tree, pod, labels.get(meta.namespace)) if tree else None,
+            queue=queue_of(pod),
             namespace=meta.namespace,
             name=gang.name if gang else meta.name,
             gang=gang is not None,
@@ -171,7 +191,47 @@ def pending_workloads(
     )
 
 
-def _queue_of(tree: QueueTree, pod: Pod, labels: Mapping[str, str] | None) -> str | None:
+def _check_name(top: str, known: Collection[str], where: str) -> None:
+    if top and top not in known:
+        fix = suggestion(top, known) or ": name none, to see all"
+        raise BadInput(f"there is no GPUQueue {top[:80]}{where}{fix}")
+
+
+def _own_row(queue: QueueSummary) -> Queue:
+    return Queue(
+        name=queue.name,
+        parent=queue.parent,
+        depth=0,
+        guarantee=queue.guarantee,
+        limit=queue.limit,
+        weight=queue.weight,
+        models=tuple(Model(each.name, each.guarantee, each.limit) for each in queue.models),
+        used=queue.used,
+        borrowed=queue.borrowed,
+        waiting=queue.waiting,
+        problem=queue.problem,
+    )
+
+
+def _unqueued(usages: Mapping[str, NamespaceUsage]) -> Unqueued:
+    found = {
+        namespace: queue
+        for namespace, usage in sorted(usages.items())
+        for queue in usage.queues
+        if not queue.name and (queue.used or queue.waiting)
+    }
+    used = round(sum(each.used for each in found.values()), 3)
+    return Unqueued(used, sum(each.waiting for each in found.values()), tuple(found))
+
+
+def _own_queue(usage: NamespaceUsage, pod: Pod) -> str | None:
+    queue = queue_among(usage, pod_option(pod, QUEUE))
+    return queue.name if queue else None
+
+
+def queue_in_tree(tree: QueueTree, visible: Mapping[str, Mapping[str, str]], pod: Pod) -> str | None:
+    """Returns the pod's queue. `visible` has the labels of each namespace that the user can see."""
+    labels = visible.get(pod.metadata.namespace)
     namespace, asked, specs = pod.metadata.namespace, pod_option(pod, QUEUE), tree.specs.values()
     is_listed = any(namespace in spec.namespaces for spec in specs)
     if labels is None and not (is_listed and not asked) and any(spec.namespace_selector for spec in specs):

@@ -13,29 +13,31 @@ from gpuslice.api.names import DRIVER, RESIZE
 from gpuslice.api.resizing import Resize, read_resize
 from gpuslice.api.resource import ResourceClaim, Result
 from gpuslice.api.share import ALL_COMPUTE
-from gpuslice.api.validation import is_dns_subdomain
 from gpuslice.commands.resize.progress import UNANSWERED, Progress, State
+from gpuslice.commands.targets.arguments import Target
 from gpuslice.kube.client import Client
 from gpuslice.kube.errors import Conflict, NotFound
 from gpuslice.kube.kinds import CLAIMS, PODS, Kind
 
 T = TypeVar("T", bound=Object)
 
-_POD_WORDS = ("pod", "pods", "po")
-_CLAIM_WORDS = ("claim", "claims", "resourceclaim", "resourceclaims", "resourceclaim.resource.k8s.io")
+DELETED = Progress(State.REFUSED, "Deleted", "the claim has been deleted")
+
 _ATTEMPTS = 10
 
 
-async def find_claim(client: Client, namespace: str, target: str) -> ResourceClaim:
-    """Returns the claim that NAME, pod/NAME or claim/NAME stands for.
+async def find_claim(client: Client, namespace: str, target: Target) -> tuple[ResourceClaim, Pod | None]:
+    """Returns the claim that NAME, pod/NAME or claim/NAME stands for, and that pod.
 
     Raises `BadInput` unless that is exactly one claim of gpuslice.
     """
-    word, _, name = target.rpartition("/")
-    if word.lower() not in ("", *_POD_WORDS, *_CLAIM_WORDS) or not is_dns_subdomain(name):
-        raise BadInput(f"{target[:80]!r} is not a pod or a claim: write NAME, pod/NAME or claim/NAME")
-    pod = None if word.lower() in _CLAIM_WORDS else await _get(client, PODS, name, namespace)
-    claim = None if word.lower() in _POD_WORDS else await _get(client, CLAIMS, name, namespace)
+    word, name = target
+    if target.is_node:
+        raise BadInput(
+            f"{word}/{name} cannot be resized: name a pod, a claim, or what owns pods, as in job/NAME"
+        )
+    pod = None if target.is_claim else await _get(client, PODS, name, namespace)
+    claim = None if target.is_pod else await _get(client, CLAIMS, name, namespace)
     if pod:
         found = await _gpu_claims(client, pod)
         if claim and [each.key for each in found] != [claim.key]:
@@ -47,14 +49,14 @@ async def find_claim(client: Client, namespace: str, target: str) -> ResourceCla
             raise GpusliceError(f"pod {pod.key} has no claim yet: see its events, and try again")
         if not found:
             raise BadInput(f"pod {pod.key} holds no GPU from {DRIVER}: name one that does")
-        return found[0]
+        return found[0], pod
     if claim is None:
         raise BadInput(
             f"namespace {namespace} has no {word or 'pod or claim'} {name}: check the name, and -n"
         )
-    if not _may_be_ours(claim):
+    if not may_be_ours(claim):
         raise BadInput(f"claim {claim.key} holds no GPU from {DRIVER}: name one that does")
-    return claim
+    return claim, None
 
 
 async def request_resize(client: Client, claim: ResourceClaim, wanted: Resize) -> tuple[str, list[str]]:
@@ -81,7 +83,7 @@ def resize_progress(uid: str, asked: str, claims: Collection[ResourceClaim]) -> 
     """Returns the request's progress: a refusal of any slice, or else what any slice still waits for."""
     claim = next((each for each in claims if each.metadata.uid == uid), None)
     if claim is None:
-        return Progress(State.REFUSED, "Deleted", "the claim has been deleted")
+        return DELETED
     if claim.metadata.annotations.get(RESIZE) != asked:
         return Progress(State.REFUSED, "Replaced", f"someone has changed the claim's {RESIZE} since")
     if not claim.status.allocation:
@@ -150,7 +152,7 @@ def _withdrawn(claim: ResourceClaim, wanted: Resize) -> list[str]:
 async def _gpu_claims(client: Client, pod: Pod) -> list[ResourceClaim]:
     names = sorted(key.partition("/")[2] for key in pod.claim_keys)
     claims = [await _get(client, CLAIMS, name, pod.metadata.namespace) for name in names]
-    return [claim for claim in claims if claim and _may_be_ours(claim)]
+    return [claim for claim in claims if claim and may_be_ours(claim)]
 
 
 async def _get(client: Client, kind: Kind[T], name: str, namespace: str) -> T | None:
@@ -159,7 +161,7 @@ async def _get(client: Client, kind: Kind[T], name: str, namespace: str) -> T | 
     return None
 
 
-def _may_be_ours(claim: ResourceClaim) -> bool:
+def may_be_ours(claim: ResourceClaim) -> bool:
     return claim.status.allocation is None or bool(_ours(claim))
 
 

@@ -12,6 +12,8 @@ from gpuslice.api.errors import GpusliceError
 from gpuslice.api.names import DRIVER
 from gpuslice.api.resource import ResourceClaim, ResourceSlice
 from gpuslice.commands.diagnosis.words import join_names
+from gpuslice.commands.top.published_use import PublishedUse
+from gpuslice.commands.top.selection import Selection, read_selection
 from gpuslice.commands.top.snapshot import Node, Plugin, held_results, in_natural_order, snapshot_of
 from gpuslice.commands.top.usage_poller import UsagePoller
 from gpuslice.kube.client import Client
@@ -25,13 +27,16 @@ _OTHERS_EACH_ROUND = 32
 
 
 class ClusterWatch:
-    """Watches the nodes that match one of `patterns`, or all nodes if there is none."""
+    """Watches the nodes and their slices. A user with rights only in `namespace` sees only its slices."""
 
-    def __init__(
-        self, client: Client, own_namespace: str, namespace: str, patterns: Sequence[str] = ()
-    ) -> None:
-        self.namespace = namespace
-        self._client, self._own_namespace, self._patterns = client, own_namespace, patterns
+    def __init__(self, client: Client, own_namespace: str, namespace: str) -> None:
+        self.namespace, self.selection = namespace, Selection()
+        self._client, self._own_namespace = client, own_namespace
+        self._selected: set[str] | None = None
+        """The keys of the claims of the selection's targets, if it has any."""
+        self._selection_notes: list[str] = []
+        self._selection_is_stale = False
+        self._published = PublishedUse(client, namespace, self._changed)
         self._informers: list[Informer[Any]] = []
         self._sees_gpus = self._sees_all_claims = self._sees_claims = self._sees_plugins = False
         # Each by node, and then by key.
@@ -41,8 +46,11 @@ class ClusterWatch:
         self._snapshots: dict[str, Node] = {}
         self._poller = UsagePoller(client, self._changed)
 
-    async def open(self) -> None:
-        """Lists everything once. Raises `GpusliceError` if there is nothing that the user may see."""
+    async def open(self, words: Sequence[str] = ()) -> None:
+        """Lists everything once, and selects what `words` name.
+
+        Raises `GpusliceError` if there is nothing that the user may see, or no such thing.
+        """
         try:
             self._sees_gpus = await self._list(SLICES, self._slice_changed, fields=f"spec.driver={DRIVER}")
         except NotFound:
@@ -53,10 +61,15 @@ class ClusterWatch:
         if self.namespace and not self._sees_claims:
             self._sees_claims = await self._list(CLAIMS, self._claim_changed, namespace=self.namespace)
         if not (self._sees_gpus or self._sees_claims):
-            raise GpusliceError(f"you may list neither ResourceSlices nor ResourceClaims: {_ASK_AN_ADMIN}")
+            raise GpusliceError(
+                "you may list neither ResourceSlices nor ResourceClaims: give -n and a namespace of your "
+                f"own, or {_ASK_AN_ADMIN}"
+            )
         self._sees_plugins = await self._list(
             PODS, self._pod_changed, namespace=self._own_namespace, labels=health.PLUGIN_SELECTOR
         )
+        self.selection = await read_selection(self._client, words, self._names())
+        await self._select()
 
     async def follow(self) -> None:
         async with asyncio.TaskGroup() as tasks:
@@ -65,11 +78,18 @@ class ClusterWatch:
 
     async def measure(self, in_view: Collection[str] | None = None) -> None:
         """Polls every plugin or, given `in_view`, those of these nodes and the few polled longest ago."""
+        if self._selection_is_stale:
+            try:
+                await self._select()
+            except GpusliceError:  # It has been deleted, or the API server is away. Either may come back.
+                self._selection_is_stale = True
         pods = {name: pod for name in self._names() if (pod := self._plugin_pod(name))}
         if in_view is not None:
             others = self._poller.stalest_first(pods.keys() - set(in_view))[:_OTHERS_EACH_ROUND]
             pods = {name: pods[name] for name in (*in_view, *others) if name in pods}
         await self._poller.poll(pods)
+        if not self._may_poll:
+            await self._published.refresh()
 
     def nodes(self) -> list[Node]:
         for name in (names := self._names()):
@@ -82,21 +102,36 @@ class ClusterWatch:
                     plugin=self._plugin_state(name),
                     namespace=self.namespace,
                     all_claims=self._sees_all_claims,
+                    only=self._selected,
+                    published=self._published.by_node.get(name, ()),
                 )
         return [self._snapshots[name] for name in names]
 
     def missing(self) -> Iterator[str]:
         """Yields a sentence, with a fix, for each thing that cannot be shown."""
-        if not self._sees_gpus:
+        names = self._names()
+        yield from self._selection_notes
+        if self.selection.targets and not names:
+            first = "/".join(self.selection.targets[0])
+            yield f"{self.selection} holds no GPU now: `gpuslice why {first}` says why"
+        if not (self._sees_gpus or self._sees_all_claims):
+            yield (
+                f"these are the figures of {self.namespace} alone: you may not list ResourceSlices, or other "
+                f"namespaces' claims; {_ASK_AN_ADMIN}"
+            )
+        elif not self._sees_gpus:
             yield f"GPUs' sizes and health are missing: you may not list ResourceSlices; {_ASK_AN_ADMIN}"
-        if not self._sees_all_claims:
+        elif not self._sees_all_claims:
             whose = "other namespaces' slices" if self._sees_claims else "slices"
             yield f"{whose} are missing: you may not list their ResourceClaims; give -n, or {_ASK_AN_ADMIN}"
-        if not self._sees_plugins or self._poller.forbidden:
-            yield f"usage is missing: you may not ask the plugins in {self._own_namespace}; {_ASK_AN_ADMIN}"
+        if not self._may_poll:
+            if self._published.forbidden:
+                cause = f"you may not ask the plugins in {self._own_namespace}"
+                yield f"usage is missing: {cause}; {_ASK_AN_ADMIN}"
+            elif names:
+                yield from self._published.missing()
             return
-        names = self._names()
-        if not names:
+        if not (names or self.selection.targets):
             yield "no node offers GPUs through gpuslice: run `gpuslice doctor`"
         if absent := [name for name in names if not self._plugin_pod(name)]:
             fix = "run `gpuslice doctor`" if any(self._pods.values()) else "check --gpuslice-namespace"
@@ -110,9 +145,24 @@ class ClusterWatch:
                 f"chart's metrics.enabled, and that the API server may reach pods on port {usage.PORT}"
             )
 
+    @property
+    def _may_poll(self) -> bool:
+        return self._sees_plugins and not self._poller.forbidden
+
+    async def _select(self) -> None:
+        self._selection_is_stale = False
+        if self.selection.targets:
+            self._selected, self._selection_notes = await self.selection.claim_keys(
+                self._client, self.namespace
+            )
+            self._snapshots.clear()
+
     def _names(self) -> list[str]:
         known = {name for table in (self._slices, self._claims) for name, found in table.items() if found}
-        wanted = (name for name in known if any(fnmatchcase(name, each) for each in self._patterns or ["*"]))
+        if self._selected is not None:
+            known = {name for name in known if not self._selected.isdisjoint(self._claims[name])}
+        patterns = self.selection.patterns or ["*"]
+        wanted = (name for name in known if any(fnmatchcase(name, each) for each in patterns))
         return sorted(wanted, key=in_natural_order)
 
     def _plugin_pod(self, node: str) -> Pod | None:
@@ -158,6 +208,10 @@ class ClusterWatch:
                 self._claims[result.pool].pop(old.key, None)
                 self._changed(result.pool)
         if new:
+            if self.namespace in ("", new.metadata.namespace) and not (
+                old and old.status.reserved_for == new.status.reserved_for
+            ):
+                self._selection_is_stale = True
             for result in held_results(new):
                 self._claims[result.pool][new.key] = new
                 self._changed(result.pool)

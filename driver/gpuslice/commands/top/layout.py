@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import Literal
 
+from msgspec.structs import replace
+
 from gpuslice.api.health import State, describe_state
 from gpuslice.api.quantity import GIB
 from gpuslice.api.share import ALL_COMPUTE
@@ -30,6 +32,8 @@ class Layout:
     columns: int
     detail: Detail = "slice"
     idle_after: float = 1800
+    of: str = ""
+    """What was asked for, such as job/train, if not whole namespaces."""
 
     @property
     def width(self) -> int:
@@ -56,7 +60,8 @@ class Layout:
             f"{pluralize(len(nodes), 'node')}, {pluralize(len(gpus), 'GPU')}, "
             f"{pluralize(len(slices), 'slice')}"
         )
-        counts += (f" in {namespace}" if namespace else "") + (f" and {others} more (-A)" if others else "")
+        counts += f" of {self.of}" * bool(self.of) + f" in {namespace}" * bool(namespace)
+        counts += f" and {others} more{' (-A)' * (not self.of)}" * bool(others)
         title: Line = [(counts, "bold")]
         problems = Counter(words for node in nodes for words in _problems(node))
         problems["idle"] = sum(map(self._is_idle, slices))
@@ -127,7 +132,8 @@ class Layout:
             yield self._row(label, each.memory, each.compute, self._remark(each), within=(gpu, start))
             start += each.memory.guaranteed or 0
         if gpu.other_slices:
-            yield [(f"  └ {pluralize(gpu.other_slices, 'slice')} of other namespaces", FAINT)]
+            whose = "other pods" if self.of else "other namespaces"
+            yield [(f"  └ {pluralize(gpu.other_slices, 'slice')} of {whose}", FAINT)]
 
     def _row(
         self,
@@ -179,6 +185,19 @@ def in_display_order(nodes: Sequence[Node]) -> list[Node]:
         return is_fine, not any(gpu.slices for gpu in node.gpus)
 
     return sorted(nodes, key=rank)
+
+
+def with_own_totals(node: Node) -> Node:
+    """Gives each GPU of which nothing else is known the sums of its listed slices, in place of `?`."""
+
+    def summed(gpu: Gpu) -> Gpu:
+        if gpu.memory.guaranteed is not None or gpu.memory.used is not None or not gpu.slices:
+            return gpu
+        memory = replace(bars.total([each.memory for each in gpu.slices]), limit=gpu.memory.limit)
+        time = replace(bars.total([each.compute for each in gpu.slices]), limit=gpu.compute.limit)
+        return replace(gpu, memory=memory, compute=time)
+
+    return replace(node, gpus=tuple(map(summed, node.gpus)))
 
 
 def _sums(gpus: Sequence[Gpu]) -> tuple[Amount, Amount]:

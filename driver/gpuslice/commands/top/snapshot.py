@@ -4,7 +4,7 @@ These structs are also the command's JSON, which is public. A figure that is not
 """
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from typing import Literal
 
 import msgspec
@@ -17,7 +17,8 @@ from gpuslice.api.names import DRIVER, MEMORY
 from gpuslice.api.quantity import whole
 from gpuslice.api.resource import Allocation, Attribute, ResourceClaim, ResourceSlice, Result
 from gpuslice.api.share import ALL_COMPUTE, Share, share_of
-from gpuslice.api.usage import NodeUsage, Usage
+from gpuslice.api.usage import NodeUsage, SliceUsage, Usage
+from gpuslice.commands.diagnosis.own_usage import charged_device
 
 HEALTHY, UNKNOWN = "healthy", "unknown"
 # In place of a size that we may not read.
@@ -59,7 +60,7 @@ class Gpu(_Shown, frozen=True, kw_only=True):
     compute: Amount = Amount()
     slices: tuple[Slice, ...] = ()
     other_slices: int = 0
-    """The number of slices in other namespaces, which count in the totals but are not listed."""
+    """The number of slices that count in the totals but are not listed, as those of other namespaces do."""
 
 
 class Node(_Shown, frozen=True, kw_only=True):
@@ -88,17 +89,21 @@ def snapshot_of(
     plugin: Plugin,
     namespace: str = "",
     all_claims: bool = True,
+    only: Container[str] | None = None,
+    published: Iterable[SliceUsage] = (),
 ) -> Node:
     """Returns the node, with the slices of `namespace` or of all.
 
-    Without `all_claims`, no GPU's guarantee is known.
+    Without `all_claims`, no GPU's guarantee is known. `only` has the keys of the claims to list, and leaves
+    out the GPUs without one. `published` is the use that the controller last saw, for when there is no `use`.
     """
     gpus = {gpu.name: gpu for each in offered for gpu in _offered(each)}
-    usage_by_key = {(u.claim_uid, u.request, u.device, u.share_id): u.use for u in use.slices} if use else {}
+    measured = use.slices if use else published
+    usage_by_key = {(u.claim_uid, u.request, u.device, u.share_id): u.use for u in measured}
     slices: dict[str, list[Slice]] = {}
     for claim in sorted(claims, key=lambda claim: claim.key):
         for result in (each for each in held_results(claim) if each.pool == name):
-            gpu = gpus.setdefault(result.device, Gpu(name=result.device, state=UNKNOWN))
+            gpu = gpus.get(result.device) or gpus.setdefault(result.device, _not_offered(claim, result))
             used = usage_by_key.get(
                 (claim.metadata.uid, result.request, result.device, result.share_id), Usage()
             )
@@ -106,7 +111,12 @@ def snapshot_of(
 
     def filled(gpu: Gpu) -> Gpu:
         held, used = slices.get(gpu.name, []), use.gpus.get(gpu.name, Usage()) if use else Usage()
-        listed = tuple(each for each in held if namespace in ("", each.namespace))
+        listed = tuple(
+            each
+            for each in held
+            if namespace in ("", each.namespace)
+            and (only is None or f"{each.namespace}/{each.claim}" in only)
+        )
         memory = sum(each.memory.guaranteed or 0 for each in held) if all_claims else None
         compute = sum(each.compute.guaranteed or 0 for each in held) if all_claims else None
         return replace(
@@ -117,11 +127,12 @@ def snapshot_of(
             other_slices=len(held) - len(listed),
         )
 
+    shown = (filled(gpus[each]) for each in sorted(gpus, key=in_natural_order))
     return Node(
         name=name,
         plugin=plugin,
         agent="unknown" if use is None else "ready" if use.agent_answers else "down",
-        gpus=tuple(filled(gpus[each]) for each in sorted(gpus, key=in_natural_order)),
+        gpus=tuple(gpu for gpu in shown if only is None or gpu.slices),
     )
 
 
@@ -142,6 +153,13 @@ def _offered(resource_slice: ResourceSlice) -> Iterator[Gpu]:
         gpu = replace(gpu, state=outage.state, reason=outage.reason, message=outage.message)
         for name, size in outage.devices.items():
             yield replace(gpu, name=name, memory=Amount(limit=size))
+
+
+def _not_offered(claim: ResourceClaim, result: Result) -> Gpu:
+    """Returns a GPU that is in no ResourceSlice that the user can see, as its claim describes it."""
+    charged = charged_device(claim, result)
+    product, size = (charged.product, charged.memory or None) if charged else ("", None)
+    return Gpu(name=result.device, product=product, state=UNKNOWN, memory=Amount(limit=size))
 
 
 def _slice(claim: ResourceClaim, result: Result, size: int | None, use: Usage) -> Slice:

@@ -14,6 +14,7 @@ from gpuslice.api.quantity import whole
 from gpuslice.api.resource import Allocation, Device, ResourceClaim, Result
 from gpuslice.api.share import resized, share_of
 from gpuslice.commands.diagnosis.outages import Outage
+from gpuslice.commands.diagnosis.own_usage import charged_device
 from gpuslice.commands.diagnosis.words import join_names, pluralize
 from gpuslice.commands.why.answer import AllocatedDevice, Answer, State
 from gpuslice.commands.why.facts import PodFacts
@@ -149,12 +150,17 @@ def _allocated_device(
     if result.driver != DRIVER:
         return replace(allocated, product=result.driver)
     product = device and device.attributes.get("productName")
-    allocated = replace(allocated, product=(product and product.string) or "")
-    if not (device or result.share_id):
+    charged = charged_device(claim, result)
+    allocated = replace(
+        allocated, product=(product and product.string) or (charged.product if charged else "")
+    )
+    if not (device or charged or result.share_id):
         return allocated
     grant_status = grant_status_of(claim, result)
     size = grant_status.in_force if grant_status and grant_status.grant.generation else None
-    memory = whole(device.capacity[MEMORY].value) if device and MEMORY in device.capacity else _UNKNOWN_MEMORY
+    memory = charged.memory if charged and charged.memory else _UNKNOWN_MEMORY
+    if device and MEMORY in device.capacity:
+        memory = whole(device.capacity[MEMORY].value)
     with suppress(BadInput):  # The node says so, when it refuses to prepare it.
         share = share_of(allocation, resized(result, size) if size else result, memory)
         # A claim that names no memory has a whole GPU, which shows even to one who cannot see the GPU's size.

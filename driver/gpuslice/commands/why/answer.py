@@ -15,7 +15,7 @@ class State(StrEnum):
     ENDED = "ended"
 
 
-class AllocatedDevice(msgspec.Struct, frozen=True, kw_only=True):
+class AllocatedDevice(msgspec.Struct, frozen=True, kw_only=True, rename="camel"):
     """One device of a claim, with its size after any resize. Another driver's device has no size."""
 
     claim: str
@@ -25,11 +25,26 @@ class AllocatedDevice(msgspec.Struct, frozen=True, kw_only=True):
     memory: int | None = None
     compute: int | None = None
     limit: int | None = None
+    memory_used: int | None = None
+    compute_used: float | None = None
+
+
+class QueueFigures(msgspec.Struct, frozen=True):
+    """The pod's queue as a whole, in GPUs."""
+
+    name: str
+    guarantee: float
+    limit: float | None
+    used: float
+    borrowed: float
 
 
 class Answer(msgspec.Struct, frozen=True, kw_only=True, rename="camel"):
     namespace: str = ""
     pod: str = ""
+    """Empty if the answer is about the `owner` itself."""
+    owner: str = ""
+    """What the user asked about, such as job/train, unless that was the pod."""
     state: State
     ok: bool = False
     reason: str
@@ -37,6 +52,7 @@ class Answer(msgspec.Struct, frozen=True, kw_only=True, rename="camel"):
     message: str = ""
     fix: str = msgspec.field(default="", name="mend")
     turned_down: tuple[RejectionCount, ...] = ()
+    queue: QueueFigures | None = None
     place_in_line: int | None = None
     expected_start: str | None = None
     node: str = ""

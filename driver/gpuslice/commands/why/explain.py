@@ -12,6 +12,7 @@ from gpuslice.commands.why.allocated import explain_allocated
 from gpuslice.commands.why.answer import Answer, State
 from gpuslice.commands.why.ending import explain_ending
 from gpuslice.commands.why.facts import PodFacts
+from gpuslice.commands.why.queue_and_use import with_queue_and_use
 from gpuslice.commands.why.stuck import explain_stuck, notes_on_stuck_pods
 from gpuslice.commands.why.unallocated import explain_unallocated
 from gpuslice.manifests.conversion.extended_resources import is_converted
@@ -32,7 +33,7 @@ def explain(facts: PodFacts) -> Answer:
         *(each for each in mistakes if each.lower().rpartition(": ")[2] not in already_said),
     )
     return replace(
-        found,
+        with_queue_and_use(found, facts),
         namespace=pod.metadata.namespace,
         pod=pod.metadata.name,
         node=pod.spec.node_name,

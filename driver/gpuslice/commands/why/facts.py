@@ -9,10 +9,12 @@ from gpuslice.api.core import PodClaim
 from gpuslice.api.names import DRIVER
 from gpuslice.api.ownership import Owner, owner_of_claim
 from gpuslice.api.resource import DeviceClass, ResourceClaim, ResourceClaimTemplate, ResourceSlice
+from gpuslice.api.usage import NamespaceUsage
 from gpuslice.commands.check.inventory import Inventory
 from gpuslice.commands.diagnosis.controller_state import ControllerState, find_controller_state
 from gpuslice.commands.diagnosis.objects import EVENTS, NODES, Event, Pod
 from gpuslice.commands.diagnosis.outages import Outage, outages_of, plugin_pods
+from gpuslice.commands.diagnosis.own_usage import read_usages
 from gpuslice.commands.diagnosis.reader import ClusterReader, if_allowed
 from gpuslice.commands.diagnosis.stuck_pods import StuckPod, find_stuck_pods
 from gpuslice.commands.diagnosis.waiting_status import waiting_status_of
@@ -41,6 +43,7 @@ class PodFacts:
     inventory: Inventory | None = None
     """The whole cluster, to try placement on when the controller has given no current reason."""
     stuck_pods: Sequence[StuckPod] = ()
+    usage: NamespaceUsage | None = None
 
     def claim_name(self, entry: PodClaim) -> str | None:
         """Returns the claim's name: None until Kubernetes has created it, and empty if none is needed."""
@@ -82,6 +85,7 @@ class FactCollector:
         self._inventory, self._known_attributes = Inventory(), KnownAttributes()
         self._outages: list[Outage] = []
         self._stuck: list[StuckPod] | None = None
+        self._usages: dict[str, NamespaceUsage] | None = None
         self._node_labels: dict[str, set[str]] = {}
         self._has_slices = self._has_claims = False
 
@@ -125,6 +129,8 @@ class FactCollector:
         can_try_placement = unexplained and None not in (slices, nodes, classes) and await self._add_claims()
         if self._stuck is None and (pod.metadata.deletion_timestamp or waiting_status_of(pod)):
             self._stuck = await if_allowed(find_stuck_pods(reader, self._namespace, time.time())) or []
+        if self._usages is None:
+            self._usages = await if_allowed(read_usages(reader, self._namespace)) or {}
         return PodFacts(
             pod,
             time.time(),
@@ -139,6 +145,7 @@ class FactCollector:
             known_attributes=self._known_attributes,
             inventory=self._inventory if can_try_placement else None,
             stuck_pods=self._stuck or (),
+            usage=self._usages.get(pod.metadata.namespace),
         )
 
     async def _add_claims(self) -> bool:
