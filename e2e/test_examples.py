@@ -171,6 +171,11 @@ class TestSlices:
         assert (status.get("failed", 0), status.get("succeeded", 0)) == (0, 0)
 
 
+def test_topology(tenant):
+    apply(tenant, "topology")
+    assert len({tenant.get("pod", pod)["spec"]["nodeName"] for pod in running(tenant, 2)}) == 1
+
+
 class TestWholeGpus:
     """The first three take all four A100s."""
 

@@ -27,7 +27,9 @@ controller:
   # Under multi-queue, a workload of up to this many GPUs is small.
   smallJobGPUs: 2
   gangs:
-    # A node label, such as topology.kubernetes.io/zone. A gang spans as few of its values as possible.
+    # The node label of a topology level, or a list of them with the widest first, such as
+    # [topology.kubernetes.io/zone, example.com/block, example.com/rack]. A gang spans as few domains as
+    # possible, and may require or prefer a level.
     topologyLabel: ""
     # A gang that stays only partly bound for this long is evicted. The room of a lost member is reserved
     # for its replacement for the same time.

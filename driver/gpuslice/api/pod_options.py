@@ -11,6 +11,7 @@ from gpuslice.api.errors import BadInput
 from gpuslice.api.meta import Object
 from gpuslice.api.operators import operator_of
 from gpuslice.api.times import parse_duration
+from gpuslice.api.topology import TOPOLOGY_KEYS
 from gpuslice.api.validation import is_dns_subdomain
 
 
@@ -42,6 +43,7 @@ _KEYS = (
     *(_KUEUE_SIZE, names.GANG_SCOPE, names.FIRST_RANK, names.GANG_SIZE, names.GANG_MIN_SIZE),
     *(names.QUEUE, names.PREEMPTIBLE, names.MOVABLE, names.RUNTIME, names.FLOPS),
     *(names.RANK_WEIGHTS, names.TOTAL_COMPUTE, names.TOTAL_CPU),
+    *TOPOLOGY_KEYS,
 )
 
 
@@ -72,6 +74,8 @@ class PodOptions:
     """How many members a gang that has started needs to keep running, or None if it needs them all."""
     runtime: float | None = None
     flops: float | None = None
+    required_level: str = ""
+    """A node label of which its gang's PodGroup requires one value. `api.topology` reads the annotations."""
 
 
 def pod_option(pod: Object, key: str) -> str:

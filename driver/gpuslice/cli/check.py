@@ -67,6 +67,7 @@ def check(
     from gpuslice.commands.check.jobs import job_warnings
     from gpuslice.commands.check.manifests import read_manifests
     from gpuslice.commands.check.sources import read_sources
+    from gpuslice.commands.check.topology import topology_warnings
     from gpuslice.commands.check.verdicts import evaluate
 
     minor = _minor(kubernetes_version) if kubernetes_version else None
@@ -95,6 +96,8 @@ def check(
     inventory.minor = minor or inventory.minor
     verdicts = evaluate(inventory, manifests)
     _print(verdicts, as_json, every_device)
+    for warning in topology_warnings(documents, manifests, inventory.cluster):
+        terminal.note(warning)
     # A class for hardware that is not there yet is no fault.
     if any(each.outcome == "error" or (each.outcome == "no-fit" and _is_claim(each)) for each in verdicts):
         raise typer.Exit(1)

@@ -36,9 +36,9 @@ def controller(
         float, typer.Option(min=0, help="Under multi-queue, a workload of up to this many GPUs is small.")
     ] = _RULES.small_job_gpus,
     topology_label: Annotated[
-        str,
-        typer.Option(help="Place a gang on nodes that have the same value of this label, where possible."),
-    ] = "",
+        list[str] | None,
+        typer.Option(help="The node label of a topology level. Repeat it for each level, the widest first."),
+    ] = None,
     gang_timeout: Annotated[
         str, typer.Option(help="Evict a gang that stays only partly bound for this long.")
     ] = f"{_RULES.gang_timeout:g}s",
@@ -95,6 +95,7 @@ def controller(
 
     It gives each GPU pod a scheduling gate, allocates the pod's claims, and then removes the gate.
     """
+    from gpuslice.api.topology import read_levels
     from gpuslice.cli.daemon import run_daemon
     from gpuslice.controller.main import Endpoint, run
     from gpuslice.controller.usage.accountant import UsageConfig
@@ -108,7 +109,7 @@ def controller(
         drivers=frozenset([DRIVER, *(other_driver or ())]),
         ordering=ordering,
         small_job_gpus=small_job_gpus,
-        topology_label=topology_label,
+        topology_labels=read_levels(topology_label or ()),
         gang_timeout=options.seconds("--gang-timeout", gang_timeout),
         min_run_time=options.seconds("--min-run-time", min_run_time),
         budget_deadline=_seconds_or_never("--budget-deadline", budget_deadline),

@@ -24,7 +24,8 @@ class SchedulerConfig:
     """The DRA drivers whose claims the controller allocates: ours, and any that the chart lists."""
     ordering: str = DEFAULT_ORDERING
     small_job_gpus: float = SMALL_JOB_GPUS
-    topology_label: str = ""
+    topology_labels: tuple[str, ...] = ()
+    """The node labels of the topology levels, the widest first."""
     gang_timeout: float = 300
     min_run_time: float = 60
     budget_deadline: float | None = 300

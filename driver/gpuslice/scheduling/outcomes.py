@@ -12,10 +12,11 @@ class WarningReason(StrEnum):
 
     SLICES_SHARE_GPU = "SlicesShareGPU"
     LIMIT_CLAMPED = "ComputeLimitClamped"
+    TOPOLOGY_IGNORED = "TopologyIgnored"
 
 
 class NoFitReason(StrEnum):
-    """Says why devices were rejected or, in the last three, nodes. `NodeReason` has more for nodes."""
+    """Says why devices were rejected or, in the last four, nodes. `NodeReason` has more for nodes."""
 
     SELECTOR = "Selector"
     OTHER_DRIVER = "OtherDriver"
@@ -30,6 +31,7 @@ class NoFitReason(StrEnum):
     ELSEWHERE = "TiedToAnotherNode"
     AVOIDED = "NodeAvoided"
     DEVICES = "NoDevicesFit"
+    TOPOLOGY = "NoDomainHasRoom"
 
 
 class InvalidReason(StrEnum):
@@ -37,6 +39,8 @@ class InvalidReason(StrEnum):
 
     BAD_CLAIM = "InvalidClaim"
     BAD_GANG = "InvalidGang"
+    BAD_TOPOLOGY = "InvalidTopology"
+    NO_DOMAIN = "NoDomainLargeEnough"
     BAD_CONFIG = "InvalidSliceConfig"
     BAD_SELECTOR = "InvalidSelector"
     TOO_COSTLY = "SelectorsTooCostly"

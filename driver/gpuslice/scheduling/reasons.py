@@ -8,7 +8,7 @@ from enum import Enum, Flag, StrEnum, auto
 
 from gpuslice.api.waiting import RejectionCount
 from gpuslice.scheduling.cluster.nodes import NodeReason
-from gpuslice.scheduling.outcomes import Invalid, InvalidReason, NoFit
+from gpuslice.scheduling.outcomes import Invalid, InvalidReason, NoFit, NoFitReason
 from gpuslice.scheduling.preemption.plan import Plan
 from gpuslice.scheduling.workload import Workload
 
@@ -150,6 +150,7 @@ _LACK_OF_ROOM = {
     NodeReason.VOLUME_UNUSABLE.name,
     NodeReason.ANTI_AFFINITY.name,
     NodeReason.UNWELCOME.name,
+    NoFitReason.TOPOLOGY.value,
 }
 _LACK_OF_OTHER_PODS = {NodeReason.AFFINITY.name, NodeReason.SPREAD.name}
 _MAX_REJECTIONS = 32

@@ -12,6 +12,7 @@ from gpuslice.api.core import Pod
 from gpuslice.api.owners import deployment_of, is_movable, revision_of
 from gpuslice.api.pod_options import GangId, PodOptions
 from gpuslice.api.resource import ResourceClaim
+from gpuslice.api.topology import requires_topology, topology_key
 from gpuslice.scheduling.cluster.transaction import RunningWorkload
 
 Usage = Mapping[str, int]
@@ -31,6 +32,8 @@ class Member:
     options: PodOptions = field(default_factory=PodOptions)
     queue: str = ""
     """The GPUQueue that its namespace and its options select."""
+    followers: int = 0
+    """How many members beyond its gang's size exist, and are to join the gang's domain later."""
 
     @property
     def all_claims(self) -> tuple[ResourceClaim, ...]:
@@ -132,6 +135,18 @@ class Workload:
         return [claim for claim in self.claims if not claim.status.allocation]
 
     @property
+    def required_level(self) -> str:
+        """Returns the node label of which its gang's PodGroup requires one value, if any."""
+        return self.members[0].options.required_level
+
+    @property
+    def requires_topology(self) -> bool:
+        """Returns whether free GPUs are of use to it only within some domain."""
+        if not (self.members and self.gang):
+            return False
+        return bool(self.required_level) or any(map(requires_topology, (*self.pods, *self.scheduled)))
+
+    @property
     def may_preempt(self) -> bool:
         return all(each.pod.spec.preemption_policy != "Never" for each in self.members)
 
@@ -201,6 +216,7 @@ def equivalence_hash(workload: Workload, *, with_labels: bool = False) -> bytes:
         spec, meta = each.pod.spec, each.pod.metadata
         volumes = tuple(volume for volume in spec.volumes if volume.persistent_volume_claim)
         affinity = spec.affinity.pod_affinity.required or spec.affinity.pod_anti_affinity.required
+        topology = topology_key(each.pod)
         parts = (
             (meta.namespace, meta.labels)
             if with_labels or volumes or affinity or spec.topology_spread_constraints
@@ -218,6 +234,10 @@ def equivalence_hash(workload: Workload, *, with_labels: bool = False) -> bytes:
             sorted(each.excluded_nodes),
             (deployment := deployment_of(each.pod)) and (deployment, revision_of(each.pod)),
             is_movable(each.pod),
+            (
+                each.options.required_level,
+                topology and (topology, bool(workload.gang)),
+            ),
         )
         digest.update(msgspec.json.encode(parts, order="deterministic"))
     return digest.digest()

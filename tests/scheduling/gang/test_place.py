@@ -8,8 +8,8 @@ import pytest
 from gpuslice.scheduling.cluster.nodes import NodeReason
 from gpuslice.scheduling.gang.attempt import PlacementAttempt
 from gpuslice.scheduling.gang.capacity import MAX_MEMBERS
-from gpuslice.scheduling.gang.groups import MAX_GROUPS
 from gpuslice.scheduling.gang.place import place_gang
+from gpuslice.scheduling.gang.reading import MAX_GROUPS
 from gpuslice.scheduling.outcomes import InvalidReason, NoFit, NoFitReason, WarningReason
 from gpuslice.scheduling.placement.device_filters import PlacementHints
 from tests.scheduling.builders import (
@@ -83,12 +83,12 @@ def test_a_gang_goes_on_the_fewest_nodes(sizes, count, expected):
     ],
 )
 def test_a_gang_goes_in_the_fewest_topology_domains(sizes, count, expected):
-    assert sorted(nodes_of(placed(World(**sizes), *members(count), topology=RACK))) == expected.split()
+    assert sorted(nodes_of(placed(World(**sizes), *members(count), topology=(RACK,)))) == expected.split()
 
 
 def test_nodes_without_the_label_are_not_near_each_other():
     world = World(resource_slice(gpus(4), "x"), resource_slice(gpus(4), "y"), a1=3, a2=3, a3=3)
-    assert set(nodes_of(placed(world, *members(8), topology=RACK))) == {"a1", "a2", "a3"}
+    assert set(nodes_of(placed(world, *members(8), topology=(RACK,)))) == {"a1", "a2", "a3"}
 
 
 def test_slices_get_different_gpus_and_no_quota_is_blamed():
@@ -114,10 +114,10 @@ def test_a_member_s_slices_share_a_gpu_only_if_the_gang_needs_that():
 def test_a_late_member_stays_near_the_others_and_off_their_gpus():
     world = World(a1=1, b1=2, b2=4)
     beside = world.run("gang", "b1:0", gi=10)
-    (late,) = placed(world, member(gi=10), scheduled=(beside,), topology=RACK)
+    (late,) = placed(world, member(gi=10), scheduled=(beside,), topology=(RACK,))
     assert gpus_of(late) == {("b1", "gpu-1")}
     world.run("other", "b1:1")
-    assert nodes_of(placed(world, member(gi=10), scheduled=(beside,), topology=RACK)) == {"b2": 1}
+    assert nodes_of(placed(world, member(gi=10), scheduled=(beside,), topology=(RACK,))) == {"b2": 1}
 
 
 def test_a_launcher_goes_with_the_workers_but_leaves_them_their_cpu():
@@ -239,7 +239,7 @@ def test_members_keep_their_node_names_and_are_not_counted_twice():
 
 
 def test_members_with_different_node_names_are_one_group():
-    with patch("gpuslice.scheduling.gang.groups.MAX_GROUPS", 1):
+    with patch("gpuslice.scheduling.gang.reading.MAX_GROUPS", 1):
         assert len(nodes_of(placed(World(a=1, b=1), member(nodeName="a"), member(nodeName="b")))) == 2
 
 
@@ -262,7 +262,7 @@ def test_no_member_goes_on_a_node_that_it_excludes():
 )
 def test_members_that_exclude_each_other_get_a_node_each_in_one_domain(spec, reason):
     world = World(a1=2, b1=4, b2=4)
-    outcome = placed(world, *members(2, labels={"job": "x"}, **spec), topology=RACK)
+    outcome = placed(world, *members(2, labels={"job": "x"}, **spec), topology=(RACK,))
     assert nodes_of(outcome) == {"b1": 1, "b2": 1}
     assert reason.name in reasons(placed(world, *members(4, labels={"job": "x"}, **spec)))
 

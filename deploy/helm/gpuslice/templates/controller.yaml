@@ -51,7 +51,6 @@ spec:
         {{- range $flag, $value := dict
               "ordering" .Values.controller.ordering
               "small-job-gpus" .Values.controller.smallJobGPUs
-              "topology-label" (.Values.controller.gangs).topologyLabel
               "gang-timeout" (.Values.controller.gangs).timeout
               "min-run-time" (.Values.controller.reclaim).minRunTime
               "budget-deadline" (.Values.controller.reclaim).budgetDeadline
@@ -68,6 +67,9 @@ spec:
         {{- if eq (toString $value) "false" }}
         - --no-{{ $flag }}
         {{- end }}
+        {{- end }}
+        {{- range (.Values.controller.gangs).topologyLabel | default list | toStrings }}
+        - {{ printf "--topology-label=%s" . | quote }}
         {{- end }}
         {{- range .Values.controller.otherDrivers }}
         - {{ printf "--other-driver=%s" . | quote }}

@@ -20,7 +20,8 @@ from gpuslice.scheduling.cluster.cluster import Cluster
 from gpuslice.scheduling.cluster.transaction import RunningWorkload
 from gpuslice.scheduling.config import SchedulerConfig
 from gpuslice.scheduling.gang.capacity import MAX_MEMBERS
-from gpuslice.scheduling.gang.groups import GangInfo, GangMember, GangRequest, read_gang
+from gpuslice.scheduling.gang.groups import GangInfo, GangMember, GangRequest
+from gpuslice.scheduling.gang.reading import read_gang
 from gpuslice.scheduling.outcomes import InvalidRequest
 from gpuslice.scheduling.preemption.victims import plan_preemption
 

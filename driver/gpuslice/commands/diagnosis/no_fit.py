@@ -11,6 +11,7 @@ from gpuslice.scheduling.reasons import Reason
 
 class NoFitCause(StrEnum):
     ROOM = "NoRoom"
+    DOMAIN = NoFitReason.TOPOLOGY.value
     QUOTA = Reason.OVER_QUOTA.value
     SERVICE = "GpuOutOfService"
     COMBINATION = "NoNodeHasEnough"
@@ -22,6 +23,7 @@ class NoFitCause(StrEnum):
 
 # A device is counted under the first test that it fails. So the nearest miss is the one that got furthest.
 _NEAREST_FIRST = (
+    (NoFitCause.DOMAIN, (NoFitReason.TOPOLOGY,)),
     (
         NoFitCause.ROOM,
         (NoFitReason.NO_ROOM, NoFitReason.IN_USE, NoFitReason.NO_COUNTERS, NoFitReason.SIBLING),

@@ -14,6 +14,19 @@ RECREATE_CLAIM = (
 _ADMIN = "Ask an admin to run `gpuslice doctor`."
 _SUMMARY_AND_FIX: dict[str, tuple[str, str]] = {
     NoFitCause.ROOM: ("the GPUs that match have no room for it", "Wait, or ask for a smaller slice."),
+    NoFitCause.DOMAIN: (
+        "the cluster has room for its gang, but not within the topology level that it requires",
+        "Wait for room in one domain, or require a wider level, or only prefer this one.",
+    ),
+    InvalidReason.NO_DOMAIN: (
+        "no domain of the topology level that its gang requires could ever hold it",
+        "Edit the pods' topology annotation, or ask for less. It starts by itself if nodes are added or "
+        "labelled so that a domain is large enough.",
+    ),
+    InvalidReason.BAD_TOPOLOGY: (
+        "its topology annotations are invalid",
+        "Edit them on the existing pods, and in their template.",
+    ),
     NoFitCause.SERVICE: (
         "the GPUs that match are out of service",
         f"Wait for them to return, or allow other GPUs. {_ADMIN}",

@@ -4,6 +4,7 @@ import logging
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 
 from gpuslice.api.allocations import is_usable_on
 from gpuslice.api.core import Pod
@@ -12,6 +13,7 @@ from gpuslice.api.names import GANG, GANG_SCOPE, RELEASED
 from gpuslice.api.operators import Start, operator_of
 from gpuslice.api.owners import is_rolling_out
 from gpuslice.api.pod_options import NO_GANG, GangApi, GangId, gang_of, workload_gang
+from gpuslice.api.topology import has_topology, requires_topology
 from gpuslice.controller.binder import Binder
 from gpuslice.controller.evictor import Evictor
 from gpuslice.controller.failures.lost_members import Losses, LossReviewer, LostMember
@@ -205,10 +207,20 @@ class GangTracker:
             del self._gangs[gang.id]
             self._work.forget(Work.GANG, gang.id)
 
+    def _with_followers(self, gang: TrackedGang, batch: Sequence[Member]) -> Sequence[Member]:
+        """Notes how many more members exist, so that the gang is given a domain in which it can grow."""
+        first, followers = batch[0], len(gang.members) - len(gang.scheduled) - len(batch)
+        if first.followers != followers:
+            first = self._pods.states[first.pod.key].member = replace(first, followers=followers)
+        return [first, *batch[1:]]
+
     def _enqueue(self, gang: TrackedGang, count: GangStatus) -> None:
         batches = count.batches()
+        if count.together and batches and any(has_topology(each.pod) for each in batches[0]):
+            batches = [self._with_followers(gang, batches[0])]
         # Volcano makes a group of one of any Deployment, whose replicas may well share a GPU.
-        scheduled = count.scheduled if count.size > 1 else ()
+        stays_together = count.size > 1 or any(map(requires_topology, count.scheduled))
+        scheduled = count.scheduled if stays_together else ()
         most = MAX_EXTRAS_QUEUED if scheduled else len(batches)
         queued = {gang.id if count.together else b[0].pod.key: b for b in batches[:most]}
         self._set_queued(gang, queued, scheduled, lost=bool(count.lacking) and gang.has_gpus)

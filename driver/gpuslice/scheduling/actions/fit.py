@@ -12,6 +12,7 @@ import msgspec
 from gpuslice.api.core import Container, Pod, Resources
 from gpuslice.api.names import PREEMPTIBLE
 from gpuslice.api.owners import is_rolling_out
+from gpuslice.api.topology import HOSTNAME
 from gpuslice.scheduling.actions.nominated import beside_its_victims, kept_by_kube_scheduler
 from gpuslice.scheduling.actions.steering import preferences
 from gpuslice.scheduling.cache.cache import Cache
@@ -124,15 +125,19 @@ class WorkloadFit:
         """Returns what to ask of placement. The expected `usage` steers it to or from borrowed work."""
         cache, workload = self.cache, self.workload
         excludes_any = excluded or self._barred is not None or self._reserved_gpus is not None
+        levels, required = cache.config.topology_labels, workload.required_level
         return GangRequest(
             _gang_members(cache.cluster, workload, with_foreign=self._with_foreign),
             cache.config.placement,
             None if self._with_foreign else cache.config.drivers,
-            cache.config.topology_label,
+            # A PodGroup may name any label, which then is the only level.
+            levels if required in ("", HOSTNAME, *levels) else (required,),
             self._scheduled(),
             PlacementHints(
                 self._excluding(excluded) if excludes_any else None, preferences(cache, workload, usage)
             ),
+            required,
+            workload.members[0].followers,
         )
 
     def check_foreign_claims(self) -> None:

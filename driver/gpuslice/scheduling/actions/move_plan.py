@@ -15,8 +15,9 @@ from gpuslice.scheduling.cache.moves import owner_for
 from gpuslice.scheduling.cluster.labels import Mask
 from gpuslice.scheduling.cluster.transaction import RunningWorkload, Transaction
 from gpuslice.scheduling.decision import Reservation, ReservationKind, plans_of
-from gpuslice.scheduling.gang.groups import GangInfo, read_gang
+from gpuslice.scheduling.gang.groups import GangInfo
 from gpuslice.scheduling.gang.place import place_gang
+from gpuslice.scheduling.gang.reading import read_gang
 from gpuslice.scheduling.outcomes import InvalidRequest
 from gpuslice.scheduling.preemption.plan import Plan, reserving
 from gpuslice.scheduling.preemption.victims import plan_preemption

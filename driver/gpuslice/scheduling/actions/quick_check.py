@@ -7,7 +7,7 @@ import numpy as np
 from gpuslice.scheduling.actions.candidates import has_lower_priority, may_evict_devices
 from gpuslice.scheduling.actions.fit import WorkloadFit
 from gpuslice.scheduling.cache.cache import Cache
-from gpuslice.scheduling.gang.groups import read_gang
+from gpuslice.scheduling.gang.reading import read_gang
 from gpuslice.scheduling.outcomes import InvalidRequest
 from gpuslice.scheduling.workload import Workload
 

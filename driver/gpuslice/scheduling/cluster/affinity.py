@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from gpuslice.api.core import Pod, PodAffinity, SpreadConstraint
 from gpuslice.api.meta import Struct
+from gpuslice.api.topology import HOSTNAME
 from gpuslice.scheduling.cluster.labels import (
     Column,
     LabelIndex,
@@ -171,6 +172,10 @@ class AffinityIndex:
     def has_affinity_to(self, pod: Pod, other: Pod) -> bool:
         terms = _terms(pod, pod.spec.affinity.pod_affinity)
         return bool(terms) and all(self._selects(term, other) for term in terms)
+
+    def repels_on_node(self, pod: Pod, other: Pod) -> bool:
+        terms = _terms(pod, pod.spec.affinity.pod_anti_affinity)
+        return any(term.topology_key == HOSTNAME and self._selects(term, other) for term in terms)
 
     def anti_affinity(self, pod: Pod) -> Mask:
         mask = self._table.present()

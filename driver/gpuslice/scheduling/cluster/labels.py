@@ -123,6 +123,9 @@ class LabelIndex:
         for key, column in self._columns.items():
             column.set(row, labels.get(key))
 
+    def of(self, row: int) -> Labels:
+        return self._labels[row]
+
     def column(self, key: str) -> Column[str]:
         column = self._columns.pop(key, None) or Column(labels.get(key) for labels in self._labels)
         self._columns[key] = column

@@ -16,7 +16,8 @@ from numpy.typing import NDArray
 from gpuslice.api.core import CsiNode, Namespace, Node, Pod
 from gpuslice.api.meta import NodeSelector, Struct, Taint
 from gpuslice.scheduling.cluster.affinity import AffinityIndex, PlacedPod, placed_pod
-from gpuslice.scheduling.cluster.labels import Mask, equalities
+from gpuslice.scheduling.cluster.domains import Domains
+from gpuslice.scheduling.cluster.labels import Labels, Mask, equalities
 from gpuslice.scheduling.cluster.node_table import NodeAmounts, NodeTable, set_or_remove
 from gpuslice.scheduling.cluster.resources import PODS, effective_requests, host_ports
 from gpuslice.scheduling.cluster.volumes import Volumes, attachment_limits, volume_claims
@@ -103,6 +104,7 @@ class Nodes:
         self._pods_at: Counter[int] = Counter()
         self._pinned: set[str] = set()
         self._unavailable: dict[str, NodeReason] = {}
+        self._nested: tuple[tuple[int, tuple[str, ...]], Domains] | None = None
 
     def __len__(self) -> int:
         return len(self._table)
@@ -201,6 +203,19 @@ class Nodes:
     def domains(self, key: str) -> NDArray[np.intp]:
         """Returns a number that is equal for nodes with one value of the label, and 0 for those without."""
         return self._table.labels.column(key).codes
+
+    def nested_domains(self, labels: tuple[str, ...]) -> Domains:
+        """Returns the domains of these topology levels, of which the widest is first."""
+        if not self._nested or self._nested[0] != (self._table.version, labels):
+            self._nested = (self._table.version, labels), Domains(self._table, labels)
+        return self._nested[1]
+
+    def labels(self, row: int) -> Labels:
+        return self._table.labels.of(row)
+
+    def repels_on_node(self, pod: Pod, other: Pod) -> bool:
+        """Returns whether this pod's required anti-affinity keeps it off the other's node."""
+        return self._affinity.repels_on_node(pod, other)
 
     def has_inter_pod_constraints(self, pod: Pod) -> bool:
         """Returns whether other pods bear on where this pod fits by more than their requests."""

@@ -14,7 +14,7 @@ from gpuslice.scheduling.cluster.resources import consumption
 from gpuslice.scheduling.cluster.transaction import Transaction
 from gpuslice.scheduling.gang.devices import DevicePicker, PickedDevices, search_too_costly
 from gpuslice.scheduling.gang.groups import GangInfo, MemberInfo, Unit, UnitGroup
-from gpuslice.scheduling.gang.topology import NodeCounts, NodeOrder, node_order, pack, spread
+from gpuslice.scheduling.gang.packing import NodeCounts, NodeOrder, in_rank_order, node_order, pack, spread
 from gpuslice.scheduling.outcomes import Placed
 from gpuslice.scheduling.placement.allocation import allocate
 from gpuslice.scheduling.placement.assignment import Candidate
@@ -28,8 +28,8 @@ _MAX_MISSES = 512  # nodes that seemed to have the devices for a group, and did 
 class MemberPlacement:
     """Holds the node and devices of one member.
 
-    `device_requests` and `given` refer to the claims of `template`, its counterpart in its group's first
-    unit.
+    `device_requests` and `given` refer to the claims of `template`, its counterpart in its group's own
+    template.
     """
 
     member: MemberInfo
@@ -181,6 +181,9 @@ class PlacementAttempt:
             counts: NodeCounts = (spread if spread_out else pack)(feasible, len(waiting), ordering)
             if not counts:
                 return
+            if group.is_ranked or ordering.levels:
+                # The ranks that follow a leader of another group fill up its node, or leave it a place.
+                counts = in_rank_order(counts, ordering.levels)[:: -1 if group.follows_leader else 1]
             before = len(waiting)
             for row, count in counts:
                 while count and self._take(group, picker, waiting[0], row):
@@ -196,15 +199,13 @@ class PlacementAttempt:
     def _node_order(self, group: UnitGroup, picker: DevicePicker, near: Sequence[Mask]) -> NodeOrder:
         cluster, pod = self.gang.cluster, group.pod
         devices, rows = cluster.devices, np.arange(len(cluster.nodes))
-        keys = [
-            *(term.topology_key for term in pod.spec.affinity.pod_affinity.required),
-            self.gang.request.topology,
-        ]
+        keys = [term.topology_key for term in pod.spec.affinity.pod_affinity.required]
         left = np.minimum(devices.memory_left[self.gang_gpus], devices.compute_left[self.gang_gpus])
         taken = np.bincount(devices.row[self.gang_gpus] + 1, left, len(rows) + 1)[1:]
         tier, not_preferred, cost = picker.scores()
         return node_order(
             [cluster.nodes.domains(key) for key in keys if key],
+            self.gang.topology.levels,
             near,
             [tier, not_preferred],
             [(devices.by_node.of(rows).left - taken).round(9), cost],
@@ -234,7 +235,7 @@ class PlacementAttempt:
                 return False
             placed.append(
                 MemberPlacement(
-                    member, row, group.units[0].members[position], group.device_requests[position], given
+                    member, row, group.template.members[position], group.device_requests[position], given
                 )
             )
             placed[-1].apply(self._transaction)

@@ -87,6 +87,16 @@ class DevicePicker:
         known = self._known[key]
         return None if known is None else [(option, entries[place]) for option, place in known]
 
+    def count(self, row: int, at_most: int) -> int:
+        """Returns for how many units in turn this node has GPUs, and takes none of them."""
+        members, picked, taken = len(self._ends) - 1, 0, list[int]()
+        while picked < at_most * members and (given := self.pick(row, picked % members)) is not None:
+            taken += [e.index for option, e in given if e.kind.is_gpu and not option.request.admin_access]
+            self._gang_gpus[taken] = True
+            picked += 1
+        self._gang_gpus[taken] = False
+        return picked // members
+
     def _signature(self, entries: Sequence[DeviceEntry]) -> int | None:
         """Returns a number that is equal for nodes that the search cannot tell apart.
 

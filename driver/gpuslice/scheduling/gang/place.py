@@ -6,27 +6,34 @@ that needs just one combination may be missed. For equivalent members none is.
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 import msgspec
 import numpy as np
 
 from gpuslice.api.resource import Allocation, ClaimStatus
+from gpuslice.api.topology import has_topology
 from gpuslice.scheduling.cluster.cluster import Cluster
 from gpuslice.scheduling.cluster.labels import Mask, Numbers
 from gpuslice.scheduling.cluster.nodes import NodeReason
 from gpuslice.scheduling.cluster.transaction import Transaction
 from gpuslice.scheduling.gang.attempt import MemberPlacement, PlacementAttempt
 from gpuslice.scheduling.gang.capacity import MAX_MEMBERS, FreeCapacity
-from gpuslice.scheduling.gang.groups import (
-    MAX_GROUPS,
-    GangInfo,
-    GangMember,
-    GangRequest,
-    UnitGroup,
-    read_gang,
+from gpuslice.scheduling.gang.groups import GangInfo, GangMember, GangRequest, UnitGroup
+from gpuslice.scheduling.gang.packing import node_order, pack
+from gpuslice.scheduling.gang.reading import MAX_GROUPS, read_gang
+from gpuslice.scheduling.gang.topology.failure import never_in_domains, not_now_in_domains
+from gpuslice.scheduling.gang.topology.within import attempt_in_domains
+from gpuslice.scheduling.outcomes import (
+    Invalid,
+    InvalidRequest,
+    NoFit,
+    NoFitReason,
+    Placed,
+    PlacementWarning,
+    Rejection,
+    WarningReason,
 )
-from gpuslice.scheduling.gang.topology import node_order, pack
-from gpuslice.scheduling.outcomes import Invalid, InvalidRequest, NoFit, NoFitReason, Placed, Rejection
 from gpuslice.scheduling.placement.device_filters import PlacementHints
 from gpuslice.scheduling.placement.diagnosis import truncate_message
 from gpuslice.scheduling.placement.place import place
@@ -39,20 +46,49 @@ def place_gang(cluster: Cluster, request: GangRequest) -> tuple[Placed, ...] | N
     """Returns a `Placed` for each member, in order, or why the gang cannot be placed.
 
     A shared claim is allocated in the `Placed` of its first member. Members get different GPUs, from each
-    other and from those already `scheduled`, since NCCL cannot put two ranks on one. They go in the fewest
-    domains of the topology, and there on the fewest nodes.
+    other and from those already `scheduled`, since NCCL cannot put two ranks on one. They go within the
+    domains that they require or prefer, there in the fewest domains of each level, and on the fewest nodes.
     """
-    if len(request.members) == 1 and not request.scheduled:
-        outcome = _place_member(cluster, request, request.members[0], request.hints)
-        return (outcome,) if isinstance(outcome, Placed) else outcome
+    first, is_alone = request.members[0], len(request.members) == 1 and not request.scheduled
     try:
-        gang = read_gang(cluster, request)
+        asks = not is_alone or request.required_level or has_topology(first.pod)
+        gang = read_gang(cluster, request) if asks else None
+        if gang is None or (is_alone and not gang.topology.root.parts):
+            outcome = _place_member(cluster, request, first, request.hints)
+            return (outcome,) if isinstance(outcome, Placed) else outcome
         with Transaction(cluster) as transaction:
             transaction.clear(gang.movable, ())
-            attempt = best_attempt(gang)
-            return _explain_failure(attempt, transaction) if attempt.unplaced else attempt.placements()
+            return _place_all(gang, transaction)
     except InvalidRequest as error:
         return Invalid(reason=error.reason, message=str(error))
+
+
+def _place_all(gang: GangInfo, transaction: Transaction) -> tuple[Placed, ...] | NoFit | Invalid:
+    hints, topology = gang.request.hints, gang.topology
+    anywhere = partial(_best_anywhere, hints=hints, within=None)
+    might_fit = bool(topology.root.parts) and gang.might_fit(gang.free_capacity())
+    for preferences, is_asked in ((True, topology.prefers), (False, topology.requires)):
+        if not (is_asked and might_fit):
+            continue
+        if found := attempt_in_domains(gang, hints, None, anywhere, preferences=preferences):
+            return _with_warning(found.placements(), topology.ignored)
+    if topology.requires:
+        if error := never_in_domains(gang):
+            return error
+        if not might_fit and gang.might_fit_anywhere(gang.free_capacity()):
+            return not_now_in_domains(gang)
+    if (attempt := anywhere(gang)).unplaced:
+        return _explain_failure(attempt, transaction)
+    if topology.requires:
+        return not_now_in_domains(gang)
+    return _with_warning(attempt.placements(), topology.ignored)
+
+
+def _with_warning(placements: tuple[Placed, ...], message: str) -> tuple[Placed, ...]:
+    if not message:
+        return placements
+    first, warning = placements[0], PlacementWarning(reason=WarningReason.TOPOLOGY_IGNORED, message=message)
+    return msgspec.structs.replace(first, warnings=(*first.warnings, warning)), *placements[1:]
 
 
 def _place_member(
@@ -111,16 +147,25 @@ def best_attempt(
 ) -> PlacementAttempt:
     """Returns the first attempt that places every member, or else the one that placed most.
 
-    The pods of `gang.movable` must have been cleared from the cache. Raises `InvalidRequest`.
+    It keeps to the levels that the gang requires, and ignores those that it only prefers. The pods of
+    `gang.movable` must have been cleared from the cache. Raises `InvalidRequest`.
     """
     hints = hints or gang.request.hints
+    anywhere = partial(_best_anywhere, hints=hints, within=within)
+    if not gang.topology.requires:
+        return anywhere(gang)
+    found = attempt_in_domains(gang, hints, within, anywhere, preferences=False)
+    return found or _attempt(gang, gang.groups[:1], hints, np.zeros_like(gang.used_nodes))
+
+
+def _best_anywhere(gang: GangInfo, hints: PlacementHints, within: Mask | None) -> PlacementAttempt:
     if len(gang.groups) < 2:
         return _attempt(gang, gang.groups, hints, within)
     capacity = gang.free_capacity(None if hints.excluded is None else gang.gang_gpus | hints.excluded)
     rooms = {group: group.room(capacity) * (True if within is None else within) for group in gang.groups}
     hardest = _in_dependency_order(sorted(gang.groups, key=lambda group: _hardest_first(group, rooms[group])))
     best = last = _attempt(gang, hardest, hints, within, _target_nodes(gang, capacity, rooms, hints))
-    if not best.unplaced or len(hardest) > MAX_GROUPS // 2 or not gang.might_fit(capacity):
+    if not best.unplaced or len(hardest) > MAX_GROUPS // 2 or not gang.might_fit_anywhere(capacity):
         return best
 
     tried, order = list[list[UnitGroup]](), hardest
@@ -205,12 +250,11 @@ def _target_nodes(
         return None
     used_nodes = gang.used_nodes.copy()
     used_nodes[[each.row for group in gang.groups for each in group.units if each.row is not None]] = True
-    topologies = [cluster.nodes.domains(gang.request.topology)] if gang.request.topology else []
     preferences = [-cluster.nodes.preference(groups[0].pod).astype(float)]
     if hints.preferred is not None:
         preferences.append(-np.sign(capacity.total((hints.preferred == hints.preferred.max()) * 1.0)))
     target_nodes = np.zeros(len(room), bool)
-    ordering = node_order(topologies, [used_nodes], preferences, [usable])
+    ordering = node_order([], gang.topology.levels, [used_nodes], preferences, [usable])
     target_nodes[[row for row, _ in pack(room, count, ordering)]] = True
     return target_nodes
 

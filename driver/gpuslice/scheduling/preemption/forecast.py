@@ -2,10 +2,11 @@
 
 import math
 from bisect import bisect_left
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache, cached_property
+from itertools import islice
 from operator import attrgetter
 
 import numpy as np
@@ -16,14 +17,18 @@ from gpuslice.scheduling.cluster.resources import PODS, Amounts
 from gpuslice.scheduling.cluster.transaction import RunningWorkload, Transaction
 from gpuslice.scheduling.gang.attempt import PlacementAttempt
 from gpuslice.scheduling.gang.capacity import WHOLE, FreeCapacity, free_when_empty
-from gpuslice.scheduling.gang.groups import GangInfo, GangRequest, UnitGroup, read_gang
+from gpuslice.scheduling.gang.groups import GangInfo, GangRequest, UnitGroup
 from gpuslice.scheduling.gang.place import best_attempt
+from gpuslice.scheduling.gang.reading import read_gang
 from gpuslice.scheduling.outcomes import InvalidRequest
 from gpuslice.scheduling.placement.device_filters import PlacementHints
+from gpuslice.scheduling.preemption.domains import required_domains
 from gpuslice.scheduling.preemption.plan import Plan
 from gpuslice.scheduling.preemption.reprieve import candidate_lists, other_workloads, own_uids, reprieve
 
 WorkloadsByNode = Mapping[str, Collection[RunningWorkload]]
+
+_DOMAINS_BY_FORECAST = 4  # choices of domains that are tried before the slower search on the cache itself
 
 
 class Forecast:
@@ -208,14 +213,17 @@ def _plan_when_gone(
     """
     if not gang.might_fit(then := forecast.free_capacity(due)):
         return None
-    rows, gpus = _least_withheld(gang, forecast.now, then)
     devices, excluded = gang.cluster.devices, gang.request.hints.excluded
-    others = np.array([kind.is_gpu for kind in devices.kinds], bool)[devices.kind] & ~gpus
-    gone = [workloads[number] for number in forecast.on(rows).tolist() if due[number]]
-    with Transaction(gang.cluster) as transaction:
-        transaction.remove(gone)
-        attempt = best_attempt(gang, PlacementHints(others if excluded is None else others | excluded), rows)
-        return None if attempt.unplaced else _plan(attempt, transaction, gone)
+    for narrowed in islice(required_domains(gang, forecast.now, then), _DOMAINS_BY_FORECAST):
+        rows, gpus = _least_withheld(narrowed, forecast.now, then)
+        others = np.array([kind.is_gpu for kind in devices.kinds], bool)[devices.kind] & ~gpus
+        gone = [workloads[number] for number in forecast.on(rows).tolist() if due[number]]
+        with Transaction(gang.cluster) as transaction:
+            transaction.remove(gone)
+            hints = PlacementHints(others if excluded is None else others | excluded)
+            if not (attempt := best_attempt(narrowed, hints, rows)).unplaced:
+                return _plan(attempt, transaction, gone)
+    return None
 
 
 def _plan(attempt: PlacementAttempt, transaction: Transaction, gone: Sequence[RunningWorkload]) -> Plan:
@@ -311,8 +319,8 @@ def fits_when_empty(cluster: Cluster, request: GangRequest, on_node: WorkloadsBy
         transaction.clear(gang.movable, ())
         if not gang.might_fit(capacity := _when_empty(gang)):
             return False
-        own, relevant = own_uids(request), _relevant_nodes(gang)
-        for rows in (*(_likeliest_nodes(gang, capacity, times) for times in (1, 8)), relevant):
+        own = own_uids(request)
+        for rows in _nodes_to_empty(gang, capacity):
             names = _names(gang, rows)
             # Sorted, so that nothing depends on the order of a set.
             for among in candidate_lists(gang, sorted(_workloads_on(on_node, names), key=attrgetter("key"))):
@@ -328,6 +336,13 @@ def fits_when_empty(cluster: Cluster, request: GangRequest, on_node: WorkloadsBy
                     if not best_attempt(gang, within=rows).unplaced:
                         return True
     return False
+
+
+def _nodes_to_empty(gang: GangInfo, emptied: FreeCapacity) -> Iterator[Mask]:
+    """Yields ever more nodes that might hold the gang, and at last all that matter."""
+    for narrowed in islice(required_domains(gang, gang.free_capacity(), emptied), _DOMAINS_BY_FORECAST):
+        yield from (_likeliest_nodes(narrowed, emptied, times) for times in (1, 8))
+    yield _relevant_nodes(gang)
 
 
 def _when_empty(gang: GangInfo) -> FreeCapacity:

@@ -1,18 +1,26 @@
 """Finds the cheapest workloads whose eviction makes room for a gang."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from itertools import combinations
+from itertools import combinations, islice
+from operator import itemgetter
 
 import numpy as np
 
 from gpuslice.scheduling.cluster.cluster import Cluster
-from gpuslice.scheduling.cluster.labels import Indices
+from gpuslice.scheduling.cluster.labels import Indices, Numbers
 from gpuslice.scheduling.cluster.transaction import RunningWorkload, Transaction
 from gpuslice.scheduling.gang.attempt import PlacementAttempt
-from gpuslice.scheduling.gang.groups import GangInfo, GangRequest, read_gang
+from gpuslice.scheduling.gang.groups import GangInfo, GangRequest
 from gpuslice.scheduling.gang.place import best_attempt
+from gpuslice.scheduling.gang.reading import read_gang
 from gpuslice.scheduling.outcomes import InvalidRequest
+from gpuslice.scheduling.preemption.domains import (
+    node_prices,
+    nodes_to_clear,
+    preferred_domains,
+    required_domains,
+)
 from gpuslice.scheduling.preemption.forecast import Forecast
 from gpuslice.scheduling.preemption.plan import Plan
 from gpuslice.scheduling.preemption.reprieve import candidate_lists, other_workloads, reprieve
@@ -20,6 +28,8 @@ from gpuslice.scheduling.preemption.victim_sets import GPUS, PODS, VictimSearch
 
 # The victims' indices among the candidates, and the placement that they make room for.
 _Found = tuple[list[int], PlacementAttempt]
+_Victims = tuple[list[RunningWorkload], PlacementAttempt]
+_Allowed = Callable[[Sequence[RunningWorkload]], bool]
 
 Costs = Callable[[Sequence[RunningWorkload]], Sequence[Sequence[float]]]
 """Returns rows with a number for each workload. Sets of victims are compared by their sums, row by row."""
@@ -27,6 +37,7 @@ Costs = Callable[[Sequence[RunningWorkload]], Sequence[Sequence[float]]]
 _FEW = 7  # candidates, for every set of them to be tried
 _MAX_ROUNDS = _GROUPS_COUNTED = 8
 _NODES_TRIED_ALONE = 8
+_DOMAINS_COMPARED = 8  # choices of domains in which there is room to be made
 _MAX_ROTATIONS = 16
 _MAX_CHECKS = 256  # to `allowed`, in filling one set
 _MAX_RETRIED_MEMBERS = 2048  # members placed, in seeing whether another placement would spare a victim
@@ -61,14 +72,56 @@ def plan_preemption(
         candidates = other_workloads(
             request, (each for each in dict.fromkeys(candidates) if each not in free)
         )
+        search = _in_cheapest_domains if gang.topology.root.parts else _anywhere
         for among in candidate_lists(gang, candidates) if candidates else ():
             with Transaction(cluster) as evicted:
-                if found := _Preemption(gang, evicted, among, allowed, costs).victims():
+                if found := search(gang, evicted, among, allowed, costs):
                     chosen, attempt = found
                     return Plan(
                         request, attempt.placements(), (*chosen, *reprieve(attempt, transaction, terminating))
                     )
     return None
+
+
+def _anywhere(
+    gang: GangInfo, evicted: Transaction, among: Sequence[RunningWorkload], allowed: _Allowed, costs: Costs
+) -> _Victims | None:
+    return _Preemption(gang, evicted, among, allowed, costs).victims()
+
+
+def _in_cheapest_domains(
+    gang: GangInfo, evicted: Transaction, among: Sequence[RunningWorkload], allowed: _Allowed, costs: Costs
+) -> _Victims | None:
+    """Searches the likeliest domains one by one. A level that is only preferred must cost nothing more."""
+    table, forecast = _cost_table(among, costs), Forecast(gang, among)
+    now, then = forecast.now, forecast.free_capacity(np.ones(len(among), bool))
+    price = node_prices(forecast.presence, table, len(gang.used_nodes))
+    number_of = {each: number for number, each in enumerate(among)}
+
+    def own_costs(some: Sequence[RunningWorkload]) -> list[list[float]]:
+        rows: list[list[float]] = table[:PODS, [number_of[each] for each in some]].tolist()
+        return rows
+
+    def victims_in(choices: Iterable[GangInfo]) -> Iterator[tuple[list[float], _Victims]]:
+        for narrowed in choices:
+            there = [among[number] for number in forecast.on(nodes_to_clear(narrowed, now)).tolist()]
+            with Transaction(gang.cluster) as trial:
+                found = _anywhere(narrowed, trial, there, allowed, own_costs) if there else None
+            if found:
+                yield table[:, [number_of[each] for each in found[0]]].sum(axis=1).round(9).tolist(), found
+
+    compared = islice(victims_in(required_domains(gang, now, then, price)), _DOMAINS_COMPARED)
+    least, best = min(compared, key=itemgetter(0), default=([], None))
+    if best:
+        closer = victims_in(preferred_domains(gang, now, then, price))
+        best = next((found for cost, found in closer if cost[:-1] <= least[:-1]), best)
+        evicted.remove(best[0])
+    return best
+
+
+def _cost_table(candidates: Sequence[RunningWorkload], costs: Costs) -> Numbers:
+    pods, gpus = [len(each.pods) for each in candidates], [each.gpus for each in candidates]
+    return np.array([*costs(candidates), pods, gpus, range(1, len(candidates) + 1)], np.float64)
 
 
 def _might_free_devices(gang: GangInfo, candidates: Sequence[RunningWorkload]) -> bool:
@@ -97,13 +150,12 @@ class _Preemption:
         self._gang, self._transaction = gang, transaction
         self._candidates, self._allowed = candidates, allowed
         self._forecast = Forecast(gang, candidates)
-        pods, gpus = [len(each.pods) for each in candidates], [each.gpus for each in candidates]
-        self._costs = np.array([*costs(candidates), pods, gpus, range(1, len(candidates) + 1)], np.float64)
+        self._costs = _cost_table(candidates, costs)
         self._removed: set[int] = set()
         self._forecast_missed = False
         """Whether the forecast has seen room where there was none."""
 
-    def victims(self) -> tuple[list[RunningWorkload], PlacementAttempt] | None:
+    def victims(self) -> _Victims | None:
         """Returns the victims and the placement they make room for. The transaction keeps them removed."""
         if not self._might_fit(range(len(self._candidates))):
             return None

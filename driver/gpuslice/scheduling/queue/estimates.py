@@ -63,6 +63,8 @@ def estimate_positions(
                 heapq.heappush(ends, (start + seconds, workload.gpus))
             else:
                 ever -= workload.gpus
+            if workload.key not in reserved and workload.requires_topology:
+                start = math.inf  # No count of GPUs tells when one domain will have room.
         found[workload.key] = Position(place, start if start < horizon else None)
     return found
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import islice
 
 import numpy as np
 
@@ -15,7 +16,9 @@ class NodeOrder:
     """Holds the criteria for choosing nodes, weightiest first. The arrays are by row, and lower is better."""
 
     topologies: Sequence[Indices]
-    """The nodes' domains, for each topology label."""
+    """The nodes' domains, for each label that the member's affinity to other pods names."""
+    levels: Sequence[Indices]
+    """The nodes' domains at each topology level, the widest first."""
     near: Sequence[Mask]
     """The sets of nodes that are filled first, in turn, and whose domains come before others."""
     tier: Indices
@@ -25,6 +28,7 @@ class NodeOrder:
 
 def node_order(
     topologies: Sequence[Indices],
+    levels: Sequence[Indices],
     near: Sequence[Mask],
     preferences: Sequence[Numbers],
     tie_breakers: Sequence[Numbers],
@@ -35,7 +39,7 @@ def node_order(
     rank[order] = np.arange(len(order))
     if preferences:
         tier[order[1:]] = np.diff(np.array(preferences)[:, order]).any(axis=0).cumsum()
-    return NodeOrder(topologies, near, tier, rank)
+    return NodeOrder(topologies, levels, near, tier, rank)
 
 
 def pack(room: Numbers, count: int, ordering: NodeOrder) -> NodeCounts:
@@ -45,6 +49,10 @@ def pack(room: Numbers, count: int, ordering: NodeOrder) -> NodeCounts:
     """
     used_nodes = np.logical_or.reduce([np.zeros(len(room), bool), *ordering.near])
     for domains in ordering.topologies:
+        room = room * _fewest_domains(room, count, domains, used_nodes, ordering.tier)
+    # The best zone need not have the best rack, so the narrowest level at which one domain will do is first.
+    enough = (each for each in ordering.levels[:0:-1] if np.bincount(each, room)[1:].max(initial=0) >= count)
+    for domains in (*islice(enough, not used_nodes.any()), *ordering.levels):
         room = room * _fewest_domains(room, count, domains, used_nodes, ordering.tier)
     counts: NodeCounts = []
     for among in (*ordering.near, room > 0):
@@ -64,6 +72,18 @@ def spread(room: Numbers, count: int, ordering: NodeOrder) -> NodeCounts:
     rows = (room >= level).nonzero()[0]
     given[rows[ordering.rank[rows].argsort()][: count - int(given.sum())]] += 1
     return [(row, int(given[row])) for row in given.nonzero()[0].tolist()]
+
+
+def in_rank_order(counts: NodeCounts, levels: Sequence[Indices]) -> NodeCounts:
+    """Orders the nodes so that consecutive members share a domain of every level as often as they can.
+
+    The fullest come first, so that a run of ranks which fills a node begins at a multiple of its length.
+    """
+    if len(counts) < 2:
+        return counts
+    rows, numbers = np.array(counts).T
+    keys = [key for each in levels for key in (-np.bincount(each[rows], numbers)[each[rows]], each[rows])]
+    return [counts[place] for place in np.lexsort([*keys, -numbers][::-1]).tolist()]
 
 
 def _fewest_nodes(room: Numbers, count: int, rank: Indices) -> NodeCounts:

@@ -1,0 +1,110 @@
+"""Warns of topology annotations with which a workload would never start.
+
+The chart's list of levels is not among a user's files, so each label is judged by the nodes alone.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from gpuslice.api.core import Pod
+from gpuslice.api.decode import convert
+from gpuslice.api.errors import BadInput
+from gpuslice.api.meta import Metadata
+from gpuslice.api.names import GANG, GANG_SIZE, PREFERRED_TOPOLOGY, REQUIRED_TOPOLOGY
+from gpuslice.api.pod_options import has_gang_options, read_pod_options
+from gpuslice.api.resource import ClaimSpec, ResourceClaim, ResourceClaimTemplate
+from gpuslice.api.topology import HOSTNAME, JOB_INDEX, PodTopology, has_topology, read_topology
+from gpuslice.cel.errors import shown, suggestion
+from gpuslice.commands.check.documents import MAX_DEPTH, Document
+from gpuslice.commands.check.manifests import Manifest, objects_in
+from gpuslice.manifests.conversion.extended_resources import mapping
+from gpuslice.scheduling.cluster.cluster import Cluster
+from gpuslice.scheduling.gang.capacity import MAX_MEMBERS
+from gpuslice.scheduling.gang.groups import GangMember, GangRequest
+from gpuslice.scheduling.gang.reading import read_gang
+from gpuslice.scheduling.gang.topology.failure import never_in_domains
+from gpuslice.scheduling.placement.policies import DEFAULT_POLICY
+
+# An operator may label its pods as a gang, but these add nothing to their template.
+_PLAIN_KINDS = ("Pod", "Job", "CronJob", "Deployment", "StatefulSet")
+
+
+def topology_warnings(
+    documents: Iterable[Document], manifests: Iterable[Manifest], cluster: Cluster
+) -> Iterator[str]:
+    """Yields a line for each mistake. Without Nodes in `cluster`, only the annotations are checked."""
+    templates = {e.name: e.typed.spec.spec for e in manifests if isinstance(e.typed, ResourceClaimTemplate)}
+    for document in documents:
+        for item in objects_in(document.data, document.origin):
+            name = mapping(item, "metadata").get("name", "")
+            for mistake in dict.fromkeys(_mistakes(item["kind"], list(_pods_in(item)), templates, cluster)):
+                yield f"{item['kind']} {name} ({document.origin}): warning: {mistake}"
+
+
+def _pods_in(value: Any, depth: int = 0) -> Iterator[Pod]:
+    if isinstance(mapping(value, "spec").get("containers"), list):
+        with suppress(msgspec.ValidationError):  # The API server will say what is wrong.
+            yield convert(value, Pod)
+    elif isinstance(value, dict | list) and depth < MAX_DEPTH:
+        for each in value.values() if isinstance(value, dict) else value:
+            yield from _pods_in(each, depth + 1)
+
+
+def _mistakes(
+    kind: str, pods: list[Pod], templates: Mapping[str, ClaimSpec], cluster: Cluster
+) -> Iterator[str]:
+    asked: list[tuple[Pod, PodTopology]] = []
+    for pod in filter(has_topology, pods):
+        try:
+            asked.append((pod, read_topology(_labelled(pod, {JOB_INDEX: "0"}) if kind == "JobSet" else pod)))
+        except BadInput as error:
+            yield str(error)
+    for key, stated in (
+        (REQUIRED_TOPOLOGY, {own.required for _, own in asked} - {""}),
+        (PREFERRED_TOPOLOGY, {own.preferred for _, own in asked} - {""}),
+    ):
+        if len(stated) > 1:
+            listed = " and ".join(map(shown, sorted(stated)))
+            yield f"its templates have {key} {listed}: give them all the same"
+        if stated and kind in _PLAIN_KINDS and not any(map(has_gang_options, pods)):
+            yield f"it has {key}, but its pods are no gang: add {GANG_SIZE}"
+    rows = cluster.nodes.present().nonzero()[0].tolist() if asked else []
+    if not rows:
+        return
+    known = {HOSTNAME}.union(*map(cluster.nodes.labels, rows))
+    for pod, own in asked:
+        if unknown := [label for label in own.levels if label not in known]:
+            fix = suggestion(unknown[0], known) or ": name a level of the cluster's topology"
+            yield f"no node has the topology label {shown(unknown[0])}{fix}"
+        elif own.is_binding and len(pods) == 1:
+            yield from _too_large(pod, own, templates, cluster)
+
+
+def _labelled(pod: Pod, labels: Mapping[str, str]) -> Pod:
+    return replace(pod, metadata=replace(pod.metadata, labels={**labels, **pod.metadata.labels}))
+
+
+def _too_large(
+    pod: Pod, own: PodTopology, templates: Mapping[str, ClaimSpec], cluster: Cluster
+) -> Iterator[str]:
+    """Goes by the claim templates that are in the files, so it can only miss a gang that is too large."""
+    with suppress(BadInput):  # The claims have verdicts of their own.
+        size = read_pod_options(pod := _labelled(pod, {GANG: "gang"})).gang_size or 1
+        specs = [templates.get(each.resource_claim_template_name or "") for each in pod.spec.resource_claims]
+        members = tuple(
+            GangMember(
+                replace(pod, metadata=replace(pod.metadata, uid=str(member))),
+                tuple(
+                    ResourceClaim(metadata=Metadata(uid=f"{member}/{number}"), spec=spec)
+                    for number, spec in enumerate(filter(None, specs))
+                ),
+            )
+            for member in range(min(size, MAX_MEMBERS))
+        )
+        request = GangRequest(members, DEFAULT_POLICY, None, own.levels)
+        if error := never_in_domains(read_gang(cluster, request)):
+            yield error.message
