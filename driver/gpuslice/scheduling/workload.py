@@ -33,7 +33,7 @@ class Member:
     queue: str = ""
     """The GPUQueue that its namespace and its options select."""
     followers: int = 0
-    """How many members beyond its gang's size exist, and are to join the gang's domain later."""
+    """How many more members are to join its gang's domain later."""
 
     @property
     def all_claims(self) -> tuple[ResourceClaim, ...]:

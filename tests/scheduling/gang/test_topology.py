@@ -104,6 +104,13 @@ def test_room_for_members_that_are_to_follow_comes_before_tightness(more, rack):
     assert domains(Racks(aa1=2, ab1=4, ac1=8).place(*ranks(2, IN_A_RACK), more_members=more)) == {rack}
 
 
+def test_a_leader_without_a_gpu_that_starts_first_goes_where_its_workers_are_likeliest_to_fit():
+    world = Racks(aa1=0, ab1=2, ac1=8, ad1=4)
+    world.run("others", "ac1:0,1,2,3,4,5,6,7", "ad1:0,1,2")
+    assert world.place(*ranks(1, IN_A_RACK, 0), more_members=2) == ["ab1"]
+    assert world.place(*ranks(1, IN_A_RACK, 0), more_members=3) == ["ad1"]
+
+
 def test_racks_of_one_name_in_two_blocks_are_two_racks():
     outcome = Racks(aa1=2, ba1=2).place(*ranks(4, IN_A_RACK))
     assert outcome.reason is InvalidReason.NO_DOMAIN

@@ -207,17 +207,19 @@ class GangTracker:
             del self._gangs[gang.id]
             self._work.forget(Work.GANG, gang.id)
 
-    def _with_followers(self, gang: TrackedGang, batch: Sequence[Member]) -> Sequence[Member]:
-        """Notes how many more members exist, so that the gang is given a domain in which it can grow."""
-        first, followers = batch[0], len(gang.members) - len(gang.scheduled) - len(batch)
-        if first.followers != followers:
+    def _with_followers(
+        self, gang: TrackedGang, count: GangStatus, batch: Sequence[Member]
+    ) -> Sequence[Member]:
+        """Notes how many more members are to come, so that the gang gets a domain in which it can grow."""
+        first, followers = batch[0], max(len(gang.members) - len(gang.scheduled), count.lacking) - len(batch)
+        if first.followers != followers and any(has_topology(each.pod) for each in batch):
             first = self._pods.states[first.pod.key].member = replace(first, followers=followers)
         return [first, *batch[1:]]
 
     def _enqueue(self, gang: TrackedGang, count: GangStatus) -> None:
         batches = count.batches()
-        if count.together and batches and any(has_topology(each.pod) for each in batches[0]):
-            batches = [self._with_followers(gang, batches[0])]
+        if count.together and batches:
+            batches = [self._with_followers(gang, count, batches[0])]
         # Volcano makes a group of one of any Deployment, whose replicas may well share a GPU.
         stays_together = count.size > 1 or any(map(requires_topology, count.scheduled))
         scheduled = count.scheduled if stays_together else ()
@@ -264,8 +266,10 @@ class GangTracker:
         return members
 
     def _start_first(self, gang: TrackedGang, count: GangStatus, first: Sequence[Member]) -> None:
-        if any(each.claims for each in first):
-            self._set_queued(gang, {gang.id: first}, count.scheduled)
+        if any(
+            each.claims or requires_topology(each.pod) for each in first
+        ):  # The rest will have to join it.
+            self._set_queued(gang, {gang.id: self._with_followers(gang, count, first)}, count.scheduled)
         else:
             self._let_go(gang, first)
 

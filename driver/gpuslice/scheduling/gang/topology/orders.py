@@ -40,13 +40,22 @@ class TightestFirst:
         np.minimum.at(tier, domains.of_node[depth][usable], self._tier[usable])
         tier = np.minimum(tier, len(usable))
         if len(batch) == 1:
-            wanted = first.counts[group] + self._gang.request.more_members * (not first.is_slice)
-            keys = [room == 0, -np.minimum(spare[0], wanted), tier, *(1.0 - each for each in near), *spare]
+            growth = [] if first.is_slice else self._lack_of_room_to_grow(first, depth, spare[0])
+            keys = [room == 0, *growth, tier, *(1.0 - each for each in near), *spare]
             return [int(np.lexsort(keys[::-1])[0])]
         levels = [domains.outer(depth, each) for each in range(1, depth)]
         ordering = node_order([], levels, [near[0]], [tier], spare)
         counts = in_rank_order(pack(room, len(batch), ordering), levels)
         return [number for number, count in counts for _ in range(count)]
+
+    def _lack_of_room_to_grow(self, colocation: Colocation, depth: int, spare: Numbers) -> list[Numbers]:
+        gang, more = self._gang, self._gang.request.more_members
+        if gang.groups[group := main_group(gang, colocation)].demand.gpus or not more:
+            return [-np.minimum(spare, colocation.counts[group] + more)]
+        # A leader without a GPU is starting first, and nothing is known of its workers but their number.
+        gpus = gang.cluster.devices.by_node.of(np.arange(len(gang.used_nodes)))
+        total, left = (self._domains.total(depth, each) for each in (gpus.total, gpus.left))
+        return [-np.minimum(total, more), -left.round(6), -total]
 
 
 class LeastToFree:
