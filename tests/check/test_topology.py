@@ -53,6 +53,12 @@ def test_a_mistake_gets_one_warning(check, given, words):
     assert "train (0.yaml:" in line and words in line
 
 
+def test_a_slice_by_annotation_counts_as_a_gpu(check):
+    job = workload({REQUIRED: "example.com/rack", SIZE: "3", "gpuslice.dev/memory": "1Gi"})
+    del job["spec"]["parts"][0]["template"]["spec"]["resourceClaims"]
+    assert "more than 2 of its 3 members" in check([*WORLD, *NODES, job]).err
+
+
 def test_a_gang_that_fits_gets_none_nor_does_any_label_if_no_node_is_known(check):
     assert "warning" not in check([*WORLD, *NODES, workload({REQUIRED: "example.com/rack", SIZE: "2"})]).err
     assert "warning" not in check([*WORLD, workload({REQUIRED: "row", SIZE: "9"})]).err

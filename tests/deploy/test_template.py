@@ -85,3 +85,14 @@ def test_nothing_else_in_the_chart_depends_on_a_cluster():
         "controller-cleanup.yaml",
         "count-guard.yaml",
     }
+
+
+@pytest.mark.parametrize(
+    ("value", "labels"), [("", []), ("rack", ["rack"]), ("{block,rack}", ["block", "rack"])]
+)
+def test_the_topology_label_may_be_one_or_a_list(template, value, labels):
+    controller = template(f"--set=controller.gangs.topologyLabel={value}")[
+        "Deployment", "gpuslice-controller"
+    ]
+    command = controller["spec"]["template"]["spec"]["containers"][0]["command"]
+    assert [each for each in command if "topology" in each] == [f"--topology-label={e}" for e in labels]

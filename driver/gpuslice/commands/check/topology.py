@@ -19,9 +19,13 @@ from gpuslice.api.pod_options import has_gang_options, read_pod_options
 from gpuslice.api.resource import ClaimSpec, ResourceClaim, ResourceClaimTemplate
 from gpuslice.api.topology import HOSTNAME, JOB_INDEX, PodTopology, has_topology, read_topology
 from gpuslice.cel.errors import shown, suggestion
-from gpuslice.commands.check.documents import MAX_DEPTH, Document
+from gpuslice.commands.check.documents import Document
 from gpuslice.commands.check.manifests import Manifest, objects_in
 from gpuslice.manifests.conversion.extended_resources import mapping
+from gpuslice.manifests.conversion.gpu_request import template, template_name
+from gpuslice.manifests.conversion.record import OWNER
+from gpuslice.manifests.slices import read_slice, with_slice
+from gpuslice.manifests.workloads import pod_templates
 from gpuslice.scheduling.cluster.cluster import Cluster
 from gpuslice.scheduling.gang.capacity import MAX_MEMBERS
 from gpuslice.scheduling.gang.groups import GangMember, GangRequest
@@ -41,17 +45,19 @@ def topology_warnings(
     for document in documents:
         for item in objects_in(document.data, document.origin):
             name = mapping(item, "metadata").get("name", "")
-            for mistake in dict.fromkeys(_mistakes(item["kind"], list(_pods_in(item)), templates, cluster)):
+            pods = list(_pods_in(item, templates))
+            for mistake in dict.fromkeys(_mistakes(item["kind"], pods, templates, cluster)):
                 yield f"{item['kind']} {name} ({document.origin}): warning: {mistake}"
 
 
-def _pods_in(value: Any, depth: int = 0) -> Iterator[Pod]:
-    if isinstance(mapping(value, "spec").get("containers"), list):
-        with suppress(msgspec.ValidationError):  # The API server will say what is wrong.
-            yield convert(value, Pod)
-    elif isinstance(value, dict | list) and depth < MAX_DEPTH:
-        for each in value.values() if isinstance(value, dict) else value:
-            yield from _pods_in(each, depth + 1)
+def _pods_in(item: dict[str, Any], templates: dict[str, ClaimSpec]) -> Iterator[Pod]:
+    """Yields the pod templates. One that asks for a slice gets its claim, which is added to `templates`."""
+    for _, pod in pod_templates(item):
+        with suppress(BadInput, msgspec.ValidationError):  # Its verdict, or the API server, will say why.
+            if asked := read_slice(pod):
+                spec = convert(template({}, asked.request), ResourceClaimTemplate).spec.spec
+                templates[template_name(OWNER, asked.request)] = spec
+            yield convert(with_slice(pod, asked.request, ()) if asked else pod, Pod)
 
 
 def _mistakes(

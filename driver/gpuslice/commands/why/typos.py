@@ -12,7 +12,7 @@ from gpuslice.manifests.mistakes import claim_mistakes
 _OUR_KEYS = frozenset(each for each in vars(names).values() if str(each).startswith(f"{names.DRIVER}/"))
 _USERS_KEYS = (
     *(names.QUEUE, names.PREEMPTIBLE, names.GANG, names.GANG_SIZE, names.RUNTIME, names.FLOPS),
-    names.GANG_MIN_SIZE,
+    *(names.GANG_MIN_SIZE, names.REQUIRED_TOPOLOGY, names.PREFERRED_TOPOLOGY),
     *(names.RANK_WEIGHTS, names.TOTAL_COMPUTE, names.TOTAL_CPU, names.REBALANCE, names.RESIZE),
 )
 
