@@ -6,7 +6,7 @@
 
 # Debian 12 or later, or Ubuntu 24.04 or later. NVIDIA's libraries need glibc.
 ARG BASE=docker.io/library/debian:13-slim
-ARG TOOLKIT=nvcr.io/nvidia/k8s/container-toolkit:v1.19.1
+ARG TOOLKIT=nvcr.io/nvidia/k8s/container-toolkit:v1.20.1
 
 FROM ${BASE} AS python
 RUN apt-get update \

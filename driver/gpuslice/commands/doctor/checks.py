@@ -5,8 +5,20 @@ from collections.abc import AsyncIterator, Callable
 import msgspec
 from msgspec.structs import replace
 
+from gpuslice.api.errors import BadInput
 from gpuslice.commands.diagnosis.reader import ClusterReader, Forbidden
-from gpuslice.commands.doctor import admission, gpu_nodes, installation, kubernetes, queues, stuck_pods
+from gpuslice.commands.doctor import (
+    admission,
+    autoscalers,
+    gpu_nodes,
+    gpu_operator,
+    installation,
+    kubernetes,
+    kueue,
+    queues,
+    stuck_pods,
+    workloads,
+)
 from gpuslice.commands.doctor.finding import Finding, Result
 from gpuslice.kube.errors import ApiError
 
@@ -29,6 +41,13 @@ CHECKS: dict[str, Check] = {
     "fence": admission.fence,
     "classes": installation.classes,
     "queues": queues.queues,
+    "gpu-operator": gpu_operator.gpu_operator,
+    "kueue": kueue.kueue,
+    "autoscaler": autoscalers.autoscaler,
+    "karpenter": autoscalers.karpenter,
+    "taints": workloads.taints,
+    "trainer": workloads.trainer,
+    "rank-cpu": workloads.rank_cpu,
 }
 
 
@@ -42,5 +61,7 @@ async def run_checks(reader: ClusterReader, namespace: str) -> AsyncIterator[Fin
         except Forbidden as denied:
             fix = "Run it as a cluster admin. For a dry run, -n chooses another namespace."
             yield Finding(Result.UNCHECKED, str(denied), fix, check=name)
+        except BadInput as error:
+            yield Finding(Result.UNCHECKED, str(error), "Correct it, and run this again.", check=name)
         except (ApiError, msgspec.DecodeError) as error:
             yield Finding(Result.UNCHECKED, str(error), "Run it again.", check=name)

@@ -28,7 +28,7 @@ from gpuslice.commands.doctor.versions import parse_version
 from gpuslice.kube.kinds import SLICES
 
 _DEVICE_PLUGIN_RESOURCE = re.compile(r"nvidia\.com/(gpu|mig-).*|volcano\.sh/vgpu-number|aliyun\.com/gpu-mem")
-_NVIDIA_DRA_DRIVER = "gpu.nvidia.com"
+NVIDIA_DRA_DRIVER = "gpu.nvidia.com"
 _ONE_OWNER = "Give each node one GPU driver: see docs/guides/migrating.md."
 # For these, the ResourceSlices show the current state, which an event does not.
 _SHOWN_BY_SLICES = (NodeEvent.NO_GPUS, NodeEvent.SICK, NodeEvent.DRAINED, NodeEvent.WITHHELD)
@@ -47,6 +47,23 @@ async def our_nodes(reader: ClusterReader) -> dict[str, Node]:
     names = {each.spec.node_name for each in await our_slices(reader)}
     names.update(pod.spec.node_name for pod in await if_allowed(plugin_pods(reader)) or ())
     return {name: node for name, node in (await reader.list_all(NODES)).items() if name in names}
+
+
+async def nodes_with_gpus(reader: ClusterReader) -> dict[str, Node]:
+    """Returns the nodes on which the plugin has found GPUs, whether or not they are in service."""
+    slices = await our_slices(reader)
+    names = {each.spec.node_name for each in slices if each.spec.devices or health.outages(each)}
+    return {name: node for name, node in (await reader.list_all(NODES)).items() if name in names}
+
+
+def has_device_plugin(node: Node) -> bool:
+    return any(_device_plugin_resources(node))
+
+
+def _device_plugin_resources(node: Node) -> Iterator[str]:
+    for resource, amount in node.status.allocatable.items():
+        if _DEVICE_PLUGIN_RESOURCE.fullmatch(resource) and parse_quantity(amount) > 0:
+            yield resource
 
 
 async def cdi(reader: ClusterReader, _: str) -> AsyncIterator[Finding]:
@@ -204,11 +221,10 @@ def assess_other_drivers(nodes: Iterable[Node], slices: Collection[ResourceSlice
     others, names = defaultdict[str, set[str]](set), set()
     for node in nodes:
         names.add(node.key)
-        for resource, amount in node.status.allocatable.items():
-            if _DEVICE_PLUGIN_RESOURCE.fullmatch(resource) and parse_quantity(amount) > 0:
-                others[f"a device plugin advertises {resource}"].add(node.key)
+        for resource in _device_plugin_resources(node):
+            others[f"a device plugin advertises {resource}"].add(node.key)
     for each in (each for each in slices if each.spec.driver != DRIVER and each.spec.node_name in names):
-        if (each.spec.driver == _NVIDIA_DRA_DRIVER and each.spec.devices) or not uuids.isdisjoint(
+        if (each.spec.driver == NVIDIA_DRA_DRIVER and each.spec.devices) or not uuids.isdisjoint(
             _uuids(each)
         ):
             others[f"the DRA driver {each.spec.driver} publishes the GPUs"].add(each.spec.node_name)

@@ -2,16 +2,15 @@
 
 from collections.abc import AsyncIterator
 
-from gpuslice.api.chart import CONTROLLER
+from gpuslice.api.chart import CONTROLLER, FENCE
 from gpuslice.api.gates import is_gated
-from gpuslice.api.names import DRIVER, MANAGED
-from gpuslice.api.ownership import Owner, owner_of_claim
-from gpuslice.api.resource import ClaimSpec, DeviceClaim, ExactRequest, Request
+from gpuslice.api.names import CONVERT, MANAGED
 from gpuslice.commands.diagnosis.controller_state import is_controller_enabled, lease_holder
 from gpuslice.commands.diagnosis.objects import DEPLOYMENTS, PODS
 from gpuslice.commands.diagnosis.reader import ClusterReader
 from gpuslice.commands.diagnosis.words import join_names
 from gpuslice.commands.doctor.finding import Finding, Result
+from gpuslice.commands.doctor.requests import our_classes
 from gpuslice.kube.kinds import CLASSES
 
 
@@ -41,15 +40,17 @@ async def controller(reader: ClusterReader, _: str) -> AsyncIterator[Finding]:
 
 
 async def classes(reader: ClusterReader, _: str) -> AsyncIterator[Finding]:
-    found = await reader.list_all(CLASSES)
-
-    def is_ours(name: str) -> bool:
-        request = Request(name="any", exactly=ExactRequest(device_class_name=name))
-        spec = ClaimSpec(devices=DeviceClaim(requests=(request,)))
-        return owner_of_claim(spec, found.get, [DRIVER]) is Owner.US
-
-    if ours := list(filter(is_ours, found)):
-        yield Finding(Result.OK, f"claims can name {join_names(ours)}")
+    if ours := our_classes(await reader.list_all(CLASSES)):
+        yield Finding(Result.OK, f"claims can name {join_names([each.key for each in ours])}")
     else:
         fix = f"Set deviceClass.create=true in the chart, or label a class of your own {MANAGED}=true."
         yield Finding(Result.FAILED, "no DeviceClass selects gpuslice's GPUs", fix)
+    for each in ours:
+        if (resource := each.spec.extended_resource_name) and await is_controller_enabled(reader):
+            yield Finding(
+                Result.WARNING,
+                f"DeviceClass {each.key} has the extendedResourceName {resource}, but pods that ask for it "
+                f"never start: kube-scheduler would allocate their GPUs, which {FENCE} refuses",
+                f"Remove that field. To keep manifests that ask for nvidia.com/gpu, label their namespace "
+                f"{CONVERT}=true.",
+            )

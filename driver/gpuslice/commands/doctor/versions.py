@@ -9,6 +9,8 @@ Version = tuple[int, int, int]
 
 OLDEST: Version = (1, 34, 0)
 NEWEST_KNOWN = (1, 37)
+# The version of NVIDIA's container toolkit that deploy/Dockerfile takes by default.
+TOOLKIT: Version = (1, 20, 1)
 
 
 def parse_version(text: str) -> Version | None:
