@@ -26,6 +26,8 @@ COPY . /source
 RUN /opt/gpuslice/bin/pip install --no-cache-dir /source \
  && rm -r /opt/gpuslice/lib/python3*/site-packages/gpuslice/sandbox \
  && /opt/gpuslice/bin/pip uninstall --yes pip
+# The C libraries are loaded into users' images, so a newer base must not make them need more than glibc 2.17.
+RUN ! grep -rE 'GLIBC_(2\.(1[89]|[2-9][0-9])|[A-Z])' /opt/gpuslice/lib/python3*/site-packages/gpuslice/lib
 
 FROM python AS without-toolkit
 COPY --from=build /opt/gpuslice /opt/gpuslice

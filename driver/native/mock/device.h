@@ -5,6 +5,8 @@
  */
 #pragma once
 
+#include "../old_strtol.h"
+
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>

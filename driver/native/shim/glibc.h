@@ -2,6 +2,8 @@
  * image from glibc 2.17 on. The Makefile puts this at the top of every file. */
 #pragma once
 
+#include "../old_strtol.h"
+
 #if defined(__x86_64__)
 #define OLDEST_GLIBC "GLIBC_2.2.5"
 #elif defined(__aarch64__)
