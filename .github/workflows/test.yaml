@@ -4,6 +4,7 @@ on:
   push:
     branches: [main]
   pull_request:
+  workflow_call:
 
 permissions:
   contents: read
@@ -19,6 +20,7 @@ jobs:
     steps:
     - uses: actions/checkout@v5
       with: {persist-credentials: false}
+    - run: sudo apt-get update && sudo apt-get install -y gcc-aarch64-linux-gnu
     # The sandbox's real nodes need root. .ci/run is `make test`, with skipped cluster tests as failures.
     - run: sudo .ci/run
     - run: sudo GPUSLICE_REQUIRE_CLUSTER=1 make test-long
@@ -29,7 +31,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        kubernetes: [1.34.3, 1.35.0, 1.36.1]
+        kubernetes: [1.34.3, 1.35.0, 1.36.1, 1.37.0]
     steps:
     - uses: actions/checkout@v5
       with: {persist-credentials: false}

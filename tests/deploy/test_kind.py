@@ -1,4 +1,4 @@
-"""What can be checked of kind and of the workflow on a machine that runs neither."""
+"""What can be checked of kind and of the workflows on a machine that runs neither."""
 
 import subprocess
 import sys
@@ -7,6 +7,7 @@ import pytest
 import yaml
 
 from e2e import kind
+from gpuslice.commands.doctor.versions import NEWEST_KNOWN
 from gpuslice.sandbox import programs
 from tests.cluster import skip_if_unavailable
 
@@ -14,18 +15,20 @@ WORKFLOW = kind.TOP / ".github/workflows/test.yaml"
 
 
 @pytest.mark.cluster
-def test_actionlint_accepts_the_workflow():
+@pytest.mark.parametrize("workflow", sorted(WORKFLOW.parent.iterdir()), ids=lambda path: path.name)
+def test_actionlint_and_shellcheck_accept_the_workflow(workflow):
     with skip_if_unavailable():
-        actionlint = programs.conda_prefix("actionlint", "actionlint>=1.7") / "bin/actionlint"
-    done = subprocess.run([actionlint, WORKFLOW], capture_output=True, text=True, env={"PATH": ""})
+        linters = programs.conda_prefix("workflow-linters", "actionlint>=1.7", "shellcheck>=0.9") / "bin"
+    command = [linters / "actionlint", workflow]
+    done = subprocess.run(command, cwd=kind.TOP, capture_output=True, text=True, env={"PATH": str(linters)})
     assert (done.returncode, done.stdout + done.stderr) == (0, "")
 
 
-def test_the_workflow_covers_each_minor_version_from_the_sandboxs_on():
+def test_the_workflow_covers_each_minor_version_from_the_sandboxs_to_the_newest_known():
     versions = yaml.safe_load(WORKFLOW.read_text())["jobs"]["kind"]["strategy"]["matrix"]["kubernetes"]
     minors = [int(each.split(".")[1]) for each in versions]
     assert versions[0] == programs.KUBERNETES_VERSION
-    assert minors == list(range(minors[0], minors[-1] + 1))
+    assert minors == list(range(minors[0], NEWEST_KNOWN[1] + 1))
 
 
 @pytest.mark.cluster
