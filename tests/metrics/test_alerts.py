@@ -34,6 +34,7 @@ WELL = {
     'gpuslice_api_requests_total{component="controller",code="200"}': "0+100x180",
     'gpuslice_api_requests_total{component="controller",code="409"}': "0+50x180",
     'up{job="gpuslice-node"}': "1x180",
+    "gpuslice_usage_saved_timestamp_seconds": "0+60x180",
 }
 # What makes each alert fire, and no other.
 TROUBLES = {
@@ -54,6 +55,7 @@ TROUBLES = {
     "CertificateExpiring": ("gpuslice_webhook_certificate_expiry_timestamp_seconds", f"{29 * 86_400}x180"),
     "QueueBelowGuarantee": ('gpuslice_queue_waiting_pods{queue="q",reason="EvictionBlocked"}', "1x180"),
     "QueueInvalid": ('gpuslice_queue_valid{queue="q"}', "0x180"),
+    "UsageNotSaved": ("gpuslice_usage_saved_timestamp_seconds", "0+60x150 9000x30"),
     "ApiErrors": ('gpuslice_api_requests_total{component="controller",code="503"}', "0+50x180"),
     "Errors": ('gpuslice_errors_total{component="controller"}', "0+1x180"),
     "NotScraped": ('up{job="gpuslice-node"}', "0x180"),

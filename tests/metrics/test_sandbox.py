@@ -1,7 +1,6 @@
 """The alerts and the dashboard's queries, under a real Prometheus that scrapes a sandbox with real faults."""
 
 import json
-import os
 import re
 import time
 from contextlib import ExitStack
@@ -17,6 +16,8 @@ from tests.metrics.prometheus import DASHBOARD
 from tests.metrics.servers import prometheus_in
 
 pytestmark = [pytest.mark.cluster, pytest.mark.long, pytest.mark.timeout(900)]
+
+PANELS = [each for each in json.loads(DASHBOARD.read_text())["panels"] if "targets" in each]
 
 
 @pytest.fixture(scope="module")
@@ -82,19 +83,23 @@ def test_faults_fire_their_alerts_and_no_other(prometheus, team):
 
 
 def test_every_panel_has_data_but_those_of_troubles_that_have_not_come(prometheus, team):
-    panels = [each for each in json.loads(DASHBOARD.read_text())["panels"] if "targets" in each]
-    if os.environ.get("OUTSIDE_DUMP"):
-        open(os.environ["OUTSIDE_DUMP"], "w").write(
-            json.dumps(
-                [[each, drawn(prometheus, each)] for each in panels]
-                + [
-                    [{"title": "alerts"}, prometheus.api("alerts")],
-                    [{"title": "all"}, prometheus.query('{__name__=~"gpuslice.*|up"}')],
-                ]
-            )
-        )
-    empty = {each["title"] for each in panels if not all(drawn(prometheus, each))}
-    assert empty == set()
+    empty = [each for each in PANELS if not all(drawn(prometheus, each))]
+    assert {each["title"] for each in empty} <= {
+        *("Use that no claim allows", "Plugins and agents that are down", "Idle for over half an hour"),
+        *("Evictions", "Prepare failures", "Failed API requests", "Errors and dropped events"),
+    }
+    assert all(each["fieldConfig"]["defaults"]["noValue"] == "None" for each in empty)
+
+
+def test_the_panels_show_the_cluster_as_it_is(prometheus, team):
+    def latest(title):
+        series = drawn(prometheus, next(each for each in PANELS if each["title"] == title))
+        return [float((each.get("value") or each["values"][-1])[1]) for query in series for each in query]
+
+    assert (latest("GPUs"), latest("Unhealthy GPUs"), latest("Leaders")) == ([4], [1], [1])
+    assert latest("Time: guaranteed and used")[1:] == [pytest.approx(0.5), 2]
+    assert latest("Memory guaranteed") == [pytest.approx(30 / 160, abs=0.01)]
+    assert (latest("Waiting pods"), latest("Resizes")) == ([1], [1])
 
 
 def test_the_alerts_end_with_the_faults(cluster, prometheus, team):

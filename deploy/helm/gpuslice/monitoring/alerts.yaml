@@ -134,6 +134,15 @@ groups:
     annotations:
       summary: "GPUQueue {{ $labels.queue }} is not in force as written"
       description: "`kubectl describe gpuqueue {{ $labels.queue }}` says what to change."
+  - alert: GpusliceUsageNotSaved
+    expr: time() - max(gpuslice_usage_saved_timestamp_seconds) > 600
+    for: 10m
+    labels: {severity: warning}
+    annotations:
+      summary: The gpuslice controller has stored no usage for twenty minutes
+      description: >-
+        What is not stored is lost with the next change of leader. Read the controller's log, and run
+        `helm upgrade` to put the chart's roles and CRDs back.
 
 - name: gpuslice
   rules:
