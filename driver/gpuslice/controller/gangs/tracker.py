@@ -12,7 +12,7 @@ from gpuslice.api.meta import Object
 from gpuslice.api.names import GANG, GANG_SCOPE, RELEASED
 from gpuslice.api.operators import Start, operator_of
 from gpuslice.api.owners import is_rolling_out
-from gpuslice.api.pod_options import NO_GANG, GangApi, GangId, gang_of, workload_gang
+from gpuslice.api.pod_options import NO_GANG, GangApi, GangId, gang_of, same_pod_options, workload_gang
 from gpuslice.api.topology import has_topology, requires_topology
 from gpuslice.controller.binder import Binder
 from gpuslice.controller.evictor import Evictor
@@ -50,6 +50,9 @@ _QUIET, _MAX_SILENCE = 1.0, 10.0
 _GRACE = 10.0
 # Between two attempts to evict a gang, or to annotate a member.
 _RETRY = 10.0
+# A review goes through all the members. So while a large gang's pods are being created or bound, which
+# changes nothing in the queue, it is reviewed at intervals and not for each of them.
+_LARGE, _PAUSE_PER_MEMBER = 64, 0.001
 
 
 class GangTracker:
@@ -131,7 +134,7 @@ class GangTracker:
         pod = self._informers.pods.objects.get(key)
         name = gang_of(pod) if pod and not pod.metadata.deletion_timestamp else None
         scheduled = self._as_scheduled(pod) if pod and name else None
-        lost = before = None
+        lost = before = old = None
         if gang := self._gang_of.pop(key, None):
             before, old = gang.remove(key), gang.scheduled.pop(key, None)
             is_same = pod and not pod.metadata.deletion_timestamp and pod.metadata.uid == before.metadata.uid
@@ -140,8 +143,8 @@ class GangTracker:
             if not is_same or name != gang.id:
                 before = None
                 gang.annotated_at.pop(key, None)
+                self._work.add(Work.GANG, gang.id)
             gang.changed_at = now
-            self._work.add(Work.GANG, gang.id)
         if pod and name:
             gang = self._gang_of[key] = self._gangs.setdefault(name, TrackedGang(name, now, Losses(name)))
             gang.add(pod)
@@ -149,7 +152,12 @@ class GangTracker:
             if scheduled:
                 gang.scheduled[key] = scheduled
                 gang.losses.members.pop(pod.metadata.uid, None)
-            self._work.add(Work.GANG, name)
+            stays_placed = old and scheduled and before and same_pod_options(before, pod)
+            is_short = not (gang.queued or gang.scheduled) and len(gang.members) < gang.sizes.get(key, 0)
+            if len(gang.members) > _LARGE and (stays_placed or is_short):
+                self._work.add_at(now + _PAUSE_PER_MEMBER * len(gang.members), Work.GANG, name)
+            else:
+                self._work.add(Work.GANG, name)
         if lost:  # This comes last, so that the members are counted right even if it fails.
             self.keep_room(*lost, now + self._cache.config.gang_timeout)
 

@@ -44,7 +44,7 @@ class GangRequest:
     """The members that were placed earlier. The new ones stay near them, and off their GPUs."""
     hints: PlacementHints = field(default_factory=PlacementHints)
     required_level: str = ""
-    """One of `topology` that all members require, whatever their annotations say."""
+    """A level that all members require, whatever their annotations say."""
     more_members: int = 0
     """How many more members are expected later, for which a domain had better have room too."""
 

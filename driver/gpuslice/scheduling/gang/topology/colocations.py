@@ -38,7 +38,7 @@ _SETTING = "controller.gangs.topologyLabel"
 class UnitId(NamedTuple):
     group: int
     number: int
-    """Its place in the group."""
+    """The place in that group."""
 
 
 @dataclass(slots=True, eq=False)
@@ -75,9 +75,9 @@ class Participant:
     pod: Pod
     has_gpus: bool
     unit: UnitId | None
-    """None if it was placed earlier."""
+    """The unit that it is in, or None if it was placed earlier."""
     row: int | None
-    """Its node, if it has one or no other will do."""
+    """The row of its node, if it has one or no other will do."""
 
 
 @dataclass(frozen=True, slots=True)
