@@ -1,43 +1,50 @@
-"""The work for a large gang grows with its size, and not with the square of that."""
+"""A leader that is told of objects directly. Nothing can start, so it has nothing to write."""
 
-from unittest.mock import patch
+from msgspec.structs import replace
 
-from gpuslice.controller.gangs import tracker
-from tests.controller.offline import Offline
-
-SIZE = 80
-
-
-def test_a_large_gang_is_reviewed_at_intervals_until_a_change_bears_on_the_queue():
-    world = Offline("a")
-    with patch.object(tracker, "gang_status", wraps=tracker.gang_status) as review:
-
-        def reviews_for(*numbers):
-            before = review.call_count
-            for number in numbers:
-                world.add(f"g-{number}", gang="g", gang_size=SIZE)
-                world.now -= 1  # They all come within a moment.
-                world.sync()
-            return review.call_count - before
-
-        for number in range(70):
-            world.add(f"g-{number}", gang="g", gang_size=SIZE)
-        world.wait(2)
-        assert reviews_for(*range(70, SIZE - 1)) == 0
-        assert "lacks 1 of its 80 members" in (world.wait(2) or world.told("g-78"))
-        assert reviews_for(SIZE - 1) > 0
-        assert [len(each) for each in world.queued()] == [SIZE]
+from gpuslice.api.core import Pod
+from gpuslice.api.decode import convert
+from gpuslice.api.names import GATE
+from gpuslice.scheduling.placement.place import place
+from gpuslice.scheduling.reasons import Reason
+from gpuslice.scheduling.workload import equivalence_hash
+from tests.controller import manifests
+from tests.controller.in_process import leader_without_a_client
+from tests.scheduling.builders import allocated, ask, claim, device_class, gpus, node, pod, resource_slice
 
 
-def test_a_running_large_gang_is_reviewed_at_once_for_a_loss_but_not_for_each_update():
-    world = Offline("a")
-    for number in range(SIZE):
-        world.add(f"g-{number}", "a0", claim="shared", gang="g", gang_size=SIZE)
-    world.wait(2)
-    with patch.object(tracker, "gang_status", wraps=tracker.gang_status) as review:
-        for pod in list(world.informers.pods.objects.values())[:5]:
-            world._put("pods", pod)
-            world.sync()
-        assert review.call_count == 0
-        world.delete("g-0")
-        assert review.call_count > 0
+def show(informer, item):
+    informer.update(item.key, replace(item, metadata=replace(item.metadata, resource_version="1")), 1)
+
+
+def member(name, phase="Pending", **spec):
+    manifest = manifests.labelled(manifests.pod(name, claims=[name], **spec), gang="elastic", gang_size=2)
+    manifest["metadata"] |= {"namespace": "team", "uid": name}
+    return convert(manifest | {"status": {"phase": phase}}, Pod)
+
+
+async def test_members_beyond_a_gangs_size_are_queued_a_few_at_a_time_and_are_tried_as_one():
+    leader = leader_without_a_client()
+    informers = leader.informers
+    show(informers.classes, device_class("gpu", 'device.driver == "gpuslice.dev"'))
+    show(informers.nodes, node("a"))
+    show(informers.slices, resource_slice(gpus(2)))
+    for each in (claim(ask(), name=name) for name in ("first", "second")):
+        await leader.scheduler.handlers.apply_events()
+        show(informers.claims, allocated(each, place(leader.cache.cluster, pod(), [each])))
+        show(informers.pods, member(each.metadata.name, "Running", nodeName="a"))
+    for number in range(100):
+        show(informers.claims, claim(ask(), name=f"more-{number}"))
+        show(informers.pods, member(f"more-{number}", schedulingGates=[{"name": GATE}]))
+
+    def queued():
+        return {workload.pods[0].metadata.name for workload in leader.queue.pending()}
+
+    await leader.scheduler.run_until_idle()
+    assert queued() == {f"more-{number}" for number in range(32)}
+    assert len(set(map(equivalence_hash, leader.queue.pending()))) == 1
+    assert leader.statuses.reason_of("team/more-99") == Reason.BEHIND_OTHERS
+
+    informers.pods.update("team/more-0", None, 2)
+    await leader.scheduler.run_until_idle()
+    assert queued() == {f"more-{number}" for number in range(1, 33)}
