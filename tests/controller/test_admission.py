@@ -6,8 +6,10 @@ import sys
 
 import pytest
 
+from gpuslice.api.core import Pod
+from gpuslice.api.decode import convert
 from gpuslice.manifests.conversion.gpu_request import GpuRequest
-from gpuslice.manifests.conversion.record import write_record
+from gpuslice.manifests.conversion.record import read_record, write_record
 from gpuslice.sandbox.chart import CONTROLLER, NAMESPACE, install_without_pods, local_controller
 from gpuslice.sandbox.cluster import CommandFailed
 from gpuslice.sandbox.hollow import Hollow, hollow_nodes
@@ -122,8 +124,11 @@ class TestWithTheController:
         with pytest.raises(CommandFailed, match=r"container 'main'.*gpumem is '4Gi'.*MiB"):
             tenant.apply(old_pod(container(gpumem="4Gi")))
         half = old_pod(container(gpumem_percentage=50))
-        (warning,), _ = send(tenant, half)
-        assert "gpumem-percentage is part of a card of unknown size, so it gets a whole GPU" in warning
+        warnings, made = send(tenant, half)
+        (asked,) = read_record(convert(made, Pod)).values()
+        assert (warnings, asked.memory, [size for _, size in asked.on_larger_cards]) == ([], 11280, [40576])
+        (warning,), _ = send(tenant, old_pod(container(gpucores=30)))
+        assert "gets a whole GPU" in warning
         tenant.plane.kubectl("annotate", "namespace", tenant.namespace, "gpuslice.dev/gpu-memory=20Gi")
         tenant.until(lambda: "gpuslice-gpu-10gi" in str(send(tenant, half)), "the percentage to be taken")
 

@@ -156,16 +156,7 @@ class TemplateReconciler:
 
     async def _step(self, namespace: str, state: _NamespaceTemplates, now: float) -> float | None:
         """Creates or deletes one template, and returns how soon there may be more to do unprompted."""
-        opted_in = namespace in self._namespaces.objects
-        absent = (name for name in state.requests if name not in state.created)
-        missing = None
-        for name in (each for each in absent if f"{namespace}/{each}" not in self._existing):
-            users = state.users[name].values()
-            if opted_in or any(is_slice_of(pod, name, state.requests[name]) for pod in users):
-                missing = name
-                break
-            cause = f"namespace {namespace} has not opted in: have it labelled {CONVERT}=true"
-            self._warn(next(reversed(users)), cause)
+        missing = self._next_missing(namespace, state)
         oldest = min(state.unused_since, key=state.unused_since.__getitem__, default=None)
         left = state.unused_since[oldest] + self._limits.unused_ttl - now if oldest else None
         full = len(state.created) >= self._limits.max_templates
@@ -184,6 +175,21 @@ class TemplateReconciler:
                 return 0
         # `existing` may lag behind a deletion, and nothing tells us when it has caught up.
         return self._limits.retry if state.requests.keys() - state.created.keys() else left
+
+    def _next_missing(self, namespace: str, state: _NamespaceTemplates) -> str | None:
+        """Returns a template that is needed and may be made. The first that may not is warned of."""
+        opted_in, warned = namespace in self._namespaces.objects, False
+        for name, request in state.requests.items():
+            if name in state.created or f"{namespace}/{name}" in self._existing:
+                continue
+            users = state.users[name].values()
+            if opted_in or any(is_slice_of(pod, name, request) for pod in users):
+                return name
+            if not warned:
+                cause = f"namespace {namespace} has not opted in: have it labelled {CONVERT}=true"
+                self._warn(next(reversed(users)), cause)
+                warned = True
+        return None
 
     async def _create(self, name: str, request: GpuRequest, pod: Pod) -> None:
         body = template({"name": name, "labels": {CONVERTED: "true"}}, request)
