@@ -37,7 +37,7 @@ Costs = Callable[[Sequence[RunningWorkload]], Sequence[Sequence[float]]]
 _FEW = 7  # candidates, for every set of them to be tried
 _MAX_ROUNDS = _GROUPS_COUNTED = 8
 _NODES_TRIED_ALONE = 8
-_DOMAINS_COMPARED = 8  # choices of domains in which there is room to be made
+_DOMAINS_COMPARED, _MEMBERS_COMPARED = 8, 512  # Each choice of domains costs a placement of all members.
 _MAX_ROTATIONS = 16
 _MAX_CHECKS = 256  # to `allowed`, in filling one set
 _MAX_RETRIED_MEMBERS = 2048  # members placed, in seeing whether another placement would spare a victim
@@ -110,10 +110,11 @@ def _in_cheapest_domains(
             if found:
                 yield table[:, [number_of[each] for each in found[0]]].sum(axis=1).round(9).tolist(), found
 
-    compared = islice(victims_in(required_domains(gang, now, then, price)), _DOMAINS_COMPARED)
+    most = min(_DOMAINS_COMPARED, max(_MEMBERS_COMPARED // len(gang.request.members), 1))
+    compared = islice(victims_in(required_domains(gang, now, then, price)), most)
     least, best = min(compared, key=itemgetter(0), default=([], None))
     if best:
-        closer = victims_in(preferred_domains(gang, now, then, price))
+        closer = victims_in(islice(preferred_domains(gang, now, then, price), most))
         best = next((found for cost, found in closer if cost[:-1] <= least[:-1]), best)
         evicted.remove(best[0])
     return best
