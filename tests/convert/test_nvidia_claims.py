@@ -64,7 +64,7 @@ def test_a_selector_takes_the_same_cards(gpuslice, expression, device):
         (theirs(f"'addressingMode' in {ATTRIBUTES}"), "'addressingMode'"),
         (theirs("device.capacity['gpu.nvidia.com']['multiprocessors'].isInteger()"), "'multiprocessors'"),
         (theirs(f"{MEMORY}.compareTo(quantity('40Gi')) == 0"), "exactly 40Gi"),
-        (theirs("x" * 20_000), "longer than"),
+        (theirs("x" * 70_000), "longer than"),
         (theirs(amounts={"shares": 1}), "'shares'"),
         (theirs(devices={"constraints": [{"matchAttribute": "gpu.nvidia.com/partition4"}]}), "'partition4'"),
         (theirs(devices={"config": [config(kind="VfioDeviceConfig")]}), "'VfioDeviceConfig'"),

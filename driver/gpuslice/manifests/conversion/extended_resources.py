@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from fractions import Fraction
+from itertools import islice
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
@@ -179,7 +180,7 @@ def _mig(name: str, count: int, notes: list[str]) -> GpuRequest:
 
 def _check_spelling(resources: dict[str, Any]) -> None:
     """Refuses a slip such as `gpumen`, which would give a whole GPU to a pod that can never start."""
-    for name in (name for section in SECTIONS for name in mapping(resources, section)):
+    for name in (name for section in SECTIONS for name in islice(mapping(resources, section), MOST_WORDS)):
         domain, _, word = name[:100].lower().partition("/")
         known = [each for family in _FAMILIES for each in family if each.startswith(f"{domain}/")]
         words = [each.partition("/")[2] for each in known]

@@ -4,7 +4,7 @@ Selectors are rewritten token by token, which keeps their layout and comments, a
 """
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,9 +30,10 @@ _SHARING_CONFIGS = ("GpuConfig", "MigDeviceConfig")
 
 _TOKEN = re.compile(
     r"""//[^\n]*
-    | (?P<field>\.\s*\??\s*)(?P<name>[A-Za-z_]\w*+)(?!\s*\()
-    | (?P<key>\]\s*\[\s*\??\s*)?(?P<quote>"{3}|'{3}|["'])(?P<text>(?:\\.|(?!(?P=quote))[^\\])*+)(?P=quote)
-      (?P<member>(?=\s*in\s+device\s*\.\s*(?:attributes|capacity)\s*\[))?
+    | (?P<field>\.\s*+\??\s*+)(?P<name>[A-Za-z_]\w*+)(?!\s*+\()
+    | (?P<key>\]\s*+\[\s*+\??\s*+)?(?P<quote>"{3}|'{3}|["'])
+      (?P<text>(?:\\.?|(?!(?P=quote))[^\\])*+)(?P<end>(?P=quote)|\Z)
+      (?P<member>(?=\s*+in\s++device\s*+\.\s*+(?:attributes|capacity)\s*+\[))?
     """,
     re.VERBOSE | re.DOTALL,
 )
@@ -44,7 +45,7 @@ _MEMORY_TEST = re.compile(
 )
 _RESERVED_PERCENT = 3
 """About the most of a card that the driver keeps. NVIDIA's capacity counts that, and ours does not."""
-_LONGEST_EXPRESSION = 10 * 1024
+_MOST_SELECTOR_TEXT = 64 * 1024
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,6 +68,7 @@ def convert_claim_spec(spec: dict[str, Any], classes: Mapping[str, str]) -> Conv
     named = [str(each.get("deviceClassName")) for each in _options(devices.get("requests"))]
     if not any(each in classes for each in named):
         return None
+    _check_length(_options(devices["requests"]))
     changed = devices | {"requests": [_request(each, classes, notes) for each in devices["requests"]]}
     if constraints := _listed(devices, "constraints"):
         changed["constraints"] = [_constraint(each) for each in constraints]
@@ -90,9 +92,17 @@ def convert_class_spec(spec: dict[str, Any]) -> ConvertedSpec | None:
             f"its extendedResourceName {str(name)[:80]} cannot be served, since kube-scheduler would "
             "allocate it: remove that, and convert the pods or their namespaces"
         )
+    _check_length([spec])
     notes: list[str] = []
     changed = _without_sharing(_with_selectors(spec, notes), notes)
     return ConvertedSpec(changed, tuple(dict.fromkeys(notes))) if changed != spec else None
+
+
+def _check_length(parents: Iterable[dict[str, Any]]) -> None:
+    """Bounds the work, since a webhook is called before the API server has checked any size."""
+    selectors = (each for parent in parents for each in _listed(parent, "selectors"))
+    if sum(len(str(mapping(each, "cel").get("expression"))) for each in selectors) > _MOST_SELECTOR_TEXT:
+        raise Unconvertible(f"its selectors are longer than {_MOST_SELECTOR_TEXT >> 10} KiB: shorten them")
 
 
 def _listed(parent: dict[str, Any], key: str) -> list[Any]:
@@ -148,8 +158,6 @@ def _with_selectors(parent: dict[str, Any], notes: list[str], *, is_mig: bool = 
 
 
 def _expression(text: str, notes: list[str], is_mig: bool) -> str:
-    if len(text) > _LONGEST_EXPRESSION:
-        raise Unconvertible(f"a selector is longer than {_LONGEST_EXPRESSION} bytes: split it into several")
     names: set[str] = set()
 
     def rewritten(token: re.Match[str]) -> str:
@@ -164,7 +172,7 @@ def _expression(text: str, notes: list[str], is_mig: bool) -> str:
         elif token["key"] or token["member"] is not None or word in _RENAMED:
             names.add(word)
             word = _attribute(word)
-        return f"{token['key'] or ''}{token['quote']}{word}{token['quote']}"
+        return f"{token['key'] or ''}{token['quote']}{word}{token['end']}"
 
     result = _TOKEN.sub(rewritten, text if is_mig else _MEMORY_TEST.sub(_less_the_reserve, text))
     if MEMORY in names and result != text and not is_mig:
