@@ -26,6 +26,7 @@ REQUESTS = [
         "gpu-fraction",
     ),
     (old_pod({"name": "a"}, annotations={"nvidia.com/gpumem": "500"}), "nvidia.com/gpumem"),
+    (old_pod(container(gpu=1), annotations={"gpuslice.dev/memory": "4Gi"}), "remove one"),
     ("model: {podAnnotations: {gpu-memory: '8192'}}", "gpu-memory"),
     ("kind: ResourceQuota\nspec: {hard: {limits.nvidia.com/gpumem: 4000}}", "nvidia.com/gpumem"),
     ("kind: ResourceQuota\nspec: {hard: {requests.nvidia.com/gpu: 0}}", "nvidia.com/gpu"),

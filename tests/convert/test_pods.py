@@ -53,6 +53,7 @@ MEANINGS = {
         "outranks",
     ),
     "time slices are whole GPUs": (container(**{"gpu.shared": 1}), GpuRequest(), "sets no memory"),
+    "unless they have memory": (container(gpumem=9, **{"gpu.shared": 1}), GpuRequest(memory=9), None),
     "priority is dropped": (container(gpu=1, priority=0), GpuRequest(), "priority has no equivalent"),
     "MIG": (container(**{"mig-1g.10gb": 2}), GpuRequest(count=2, profile="1g.10gb"), "DeviceClass mig"),
     "MIG with media engines": (container(**{"mig-1g.10gb.me": 1}), GpuRequest(profile="1g.10gb+me"), "mig"),

@@ -6,7 +6,7 @@ A namespace's conversion needs none of this: there the workload keeps the name, 
 import re
 from typing import Any
 
-from gpuslice.api.names import CONVERT, GANG_MIN_SIZE, GANG_SIZE
+from gpuslice.api.names import CONVERT, GANG_MIN_SIZE, GANG_SIZE, SLICE_MEMORY
 from gpuslice.manifests.conversion.errors import Unconvertible
 from gpuslice.manifests.conversion.extended_resources import GPU, amounts_of, device_count, mapping
 from gpuslice.manifests.conversion.pods import containers_of
@@ -18,8 +18,10 @@ _CLUSTER_WIDE = re.compile(r"Cluster[A-Z]\w*")
 _COUNTING_POLICIES = ("torch", "mpi", "xgboost", "flux")
 
 
-def check_convertible(item: dict[str, Any], kind: str) -> None:
-    """Raises `Unconvertible` if the object's pods would not work with claims written into it."""
+def check_convertible(item: dict[str, Any], kind: str, pod: dict[str, Any]) -> None:
+    """Raises `Unconvertible` if this pod of the object would not work with claims written into it."""
+    if SLICE_MEMORY in mapping(pod.get("metadata"), "annotations"):
+        raise Unconvertible(f"the annotation {SLICE_MEMORY} asks for a GPU too: remove one of them")
     causes = []
     if _CLUSTER_WIDE.fullmatch(kind) and not mapping(item, "metadata").get("namespace"):
         causes.append("it is cluster-wide, but a claim's template belongs to one namespace")

@@ -181,7 +181,7 @@ class _Conversion:
     def _convert_pod(self, pod: dict[str, Any]) -> dict[str, Any]:
         finding = self.finding
         if asks_for_gpus(pod):
-            dependents.check_convertible(self.typed, finding.kind)
+            dependents.check_convertible(self.typed, finding.kind, pod)
         # Volcano may hold the other pods of a custom resource until this one is scheduled too.
         is_custom = self.typed.get("apiVersion") not in _BUILT_IN
         keep_volcano = is_custom or schedulers.uses_volcano(self.typed.get("metadata"))

@@ -197,7 +197,8 @@ def _family(amounts: dict[str, int]) -> _Family:
 
 def _count(amounts: dict[str, int], family: _Family) -> int:
     implied = any(amounts.get(name) for name in (family.memory, family.percentage, family.cores))
-    count = amounts.get(family.number, int(implied)) + amounts.get(_SHARED, 0)
+    shared = amounts.get(_SHARED, 0)
+    count = amounts.get(family.number, int(implied and not shared)) + shared
     if count > MAX_DEVICES:
         raise BadInput(f"it asks for {count} GPUs: a claim holds {MAX_DEVICES} at most")
     return count
