@@ -74,7 +74,7 @@ def test_a_volcano_job_is_told_that_it_still_needs_volcano():
     ("least", "labels"),
     [
         ("3", {"gpuslice.dev/gang-size": "3"}),
-        ("2", {"gpuslice.dev/gang-size": "3", "gpuslice.dev/gang-min-size": "2"}),
+        ("2", {"gpuslice.dev/gang-size": "2"}),
         ("9", None),
         ("many", None),
     ],

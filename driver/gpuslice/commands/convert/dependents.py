@@ -6,7 +6,7 @@ A namespace's conversion needs none of this: there the workload keeps the name, 
 import re
 from typing import Any
 
-from gpuslice.api.names import CONVERT, GANG_MIN_SIZE, GANG_SIZE, SLICE_MEMORY
+from gpuslice.api.names import CONVERT, GANG_SIZE, SLICE_MEMORY
 from gpuslice.manifests.conversion.errors import Unconvertible
 from gpuslice.manifests.conversion.extended_resources import GPU, amounts_of, device_count, mapping
 from gpuslice.manifests.conversion.pods import containers_of
@@ -65,7 +65,7 @@ def with_ray_gpu_count(before: dict[str, Any], group: dict[str, Any]) -> dict[st
 
 
 def with_kai_gang(job: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
-    """Turns KAI's gang annotation on a Job into gpuslice's labels on its pods."""
+    """Turns KAI's gang annotation on a Job into gpuslice's label. To both, further pods are elastic."""
     metadata, spec = mapping(job, "metadata"), mapping(job, "spec")
     template = mapping(spec, "template")
     of_pods = mapping(template, "metadata")
@@ -77,10 +77,10 @@ def with_kai_gang(job: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
         size = min(size, completions)
     if not 1 < least <= size or GANG_SIZE in mapping(of_pods, "labels") | mapping(of_pods, "annotations"):
         return job, []
-    labels = {GANG_SIZE: str(size)} | ({GANG_MIN_SIZE: str(least)} if least < size else {})
+    labels = {GANG_SIZE: str(least)}
     template = template | {"metadata": of_pods | {"labels": mapping(of_pods, "labels") | labels}}
     kept = {name: value for name, value in metadata["annotations"].items() if name != KAI_GANG}
     metadata = {key: value for key, value in metadata.items() if key != "annotations"}
     metadata |= {"annotations": kept} if kept else {}
-    note = f"{KAI_GANG}, which gpuslice does not read, becomes {' and '.join(labels)} on its pods"
+    note = f"{KAI_GANG}, which gpuslice does not read, becomes {GANG_SIZE} on its pods"
     return job | {"metadata": metadata, "spec": spec | {"template": template}}, [note]
