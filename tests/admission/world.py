@@ -113,10 +113,20 @@ class World:
         self, name, gpus=1, *, pods=1, cpu=0, model=None, labels=None, run=True, resumes=False, **spec
     ):
         """Each of its pods asks for `gpus`: a count, or a fraction of one."""
-        namespace = name.split("-")[0]
-        labels = {f"gpuslice.dev/{key}": value for key, value in (labels or {}).items()}
+        namespace, labels = name.split("-")[0], labels or {}
         if pods > 1:
-            labels = {"gpuslice.dev/gang": name, "gpuslice.dev/gang-size": str(pods)} | labels
+            labels = {"gang": name, "gang-size": str(pods)} | labels
+        options = {"gpus": gpus, "pods": pods, "cpu": cpu, "model": model, "labels": labels, **spec}
+        ready = self.members_for(name, **options)
+        job = self.jobs[name] = Job(name, namespace, ready, options, f"{name} #{next(self._serial)}")
+        self._by_key[job.key] = job
+        self.queue.add(self.cache.describe(job.key, ready, resumes=resumes))
+        self.now += 0.001
+        if run:
+            self.run()
+
+    def members_for(self, name, gpus=1, *, pods=1, cpu=0, model=None, labels, **spec):
+        namespace, labels = name.split("-")[0], {f"gpuslice.dev/{key}": each for key, each in labels.items()}
         selectors = [where(f'productName == "NVIDIA {model}"')] if model else []
         amount = {"count": gpus} if gpus >= 1 else {"memory": "1Gi", "compute": round(100 * gpus)}
         ready = []
@@ -133,14 +143,7 @@ class World:
             pod = convert({"metadata": metadata, "spec": body}, Pod)
             own_queue = self.cache.usage.queue_of(namespace, labels.get("gpuslice.dev/queue", ""))
             ready.append(Member(pod, claims, (), self.now, (), options_of(pod), own_queue))
-        options = {"gpus": gpus, "pods": pods, "cpu": cpu, "model": model, **spec}
-        options["labels"] = {key.split("/")[1]: value for key, value in labels.items()}
-        job = self.jobs[name] = Job(name, namespace, ready, options, f"{name} #{next(self._serial)}")
-        self._by_key[job.key] = job
-        self.queue.add(self.cache.describe(job.key, ready, resumes=resumes))
-        self.now += 0.001
-        if run:
-            self.run()
+        return ready
 
     def fill(self, namespace, count, gpus=1, **options):
         for number in range(count):

@@ -44,6 +44,7 @@ class Reason(StrEnum):
     PREEMPTED = "Preempted"
     FAIR_SHARING = "FairSharing"
     BACKFILL_OVERRUN = "BackfillOverrun"
+    GANG_SHRUNK = "GangShrunk"
     MOVED = "Moved"
     GPU_FAILED = "EvictedFromFailedGPU"
     GANG_BROKEN = "GangLostMember"

@@ -60,8 +60,15 @@ def explain(
             trials[workload.hash] = outcome.anonymous(workload) if isinstance(outcome, Status) else None
         if (status := trials[workload.hash]) is None and queue.blocker(workload.key):
             message = "there is room for it, but a workload that is ahead of it goes first."
-            return Status(Reason.BEHIND_OTHERS, message, Code.RESERVED)
-    return status and status.about(workload)
+            return _with_role(Status(Reason.BEHIND_OTHERS, message, Code.RESERVED), workload)
+    return status and _with_role(status.about(workload), workload)
+
+
+def _with_role(status: Status, workload: Workload) -> Status:
+    if not workload.elastic:
+        return status
+    role = f"It is beyond the minimum of {workload.gang}, which runs without it, so other workloads go first."
+    return replace(status, message=f"{status.message.rstrip('.')}. {role}")
 
 
 def _remembered_failure(cache: Cache, attempt: Attempt, reserved: Sequence[Plan]) -> Status | None:

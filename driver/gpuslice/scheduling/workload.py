@@ -101,6 +101,8 @@ class Workload:
     features: Features = Features()
     hardware: Hardware = Hardware()
     bypass: Bypass | None = None
+    elastic: bool = False
+    """Whether it is a member that its gang runs without. It takes only room that nothing else asks for."""
 
     members: tuple[Member, ...] = ()
     requested_queue: str = ""
@@ -186,6 +188,12 @@ class AdmittedWorkload:
     """Whether it would come straight back to the same node if it were evicted."""
     others: tuple["AdmittedWorkload", ...] = ()
     """If its pods tie together claims of several queues, the same workload as each other queue sees it."""
+    elastic_in: str = ""
+    """If it is a member beyond its gang's minimum, and so can be evicted alone, the key of that minimum."""
+
+    @property
+    def elastic(self) -> bool:
+        return bool(self.elastic_in)
 
     @property
     def key(self) -> str:
@@ -201,6 +209,16 @@ class AdmittedWorkload:
         return self, *self.others
 
 
+def yields_to(one: Workload | AdmittedWorkload, other: Workload) -> bool:
+    """Returns whether a workload's priority lets another of its queue have its room.
+
+    An elastic member also yields to its equals, and takes room only from lesser elastic members.
+    """
+    if one.elastic != other.elastic:
+        return one.elastic and one.priority <= other.priority
+    return one.priority < other.priority
+
+
 def equivalence_hash(workload: Workload, *, with_labels: bool = False) -> bytes:
     """Returns a digest that is equal for workloads which fail alike, such as the many pods of a sweep.
 
@@ -211,7 +229,8 @@ def equivalence_hash(workload: Workload, *, with_labels: bool = False) -> bytes:
     tied = any(claim.status.allocation for claim in claims) and workload.key
     joins = workload.scheduled and (workload.gang, len(workload.scheduled), revision_of(workload.pods[0]))
     distinct = len({claim.key for claim in claims})
-    digest.update(msgspec.msgpack.encode((workload.queue, workload.preemptible, distinct, tied, joins)))
+    terms = workload.queue, workload.preemptible, workload.elastic
+    digest.update(msgspec.msgpack.encode((*terms, distinct, tied, joins)))
     for each in workload.members:
         spec, meta = each.pod.spec, each.pod.metadata
         volumes = tuple(volume for volume in spec.volumes if volume.persistent_volume_claim)

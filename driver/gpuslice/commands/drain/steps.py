@@ -113,12 +113,13 @@ class _Drain:
         await self._read_pods()
         while due := [pod for pod in self.pods if self._may_evict(pod)]:
             for pod in due:
-                await self._evict(pod)
+                await self._evict(pod, due)
             await asyncio.sleep(_PODS_SECONDS)
             await self._read_pods()
 
     async def dry_run_outcome(self) -> Outcome:
-        groups = [await with_peers(self.client, pod) for pod in self.pods if self._may_evict(pod)]
+        due = list(filter(self._may_evict, self.pods))
+        groups = [await with_peers(self.client, pod, due) for pod in due]
         state = _IN_SERVICE if self.request.undo else State.DRAINED
         return Outcome(
             node=self.request.node,
@@ -159,14 +160,15 @@ class _Drain:
             owner.kind not in ("DaemonSet", "Node") if owner else self.request.force
         )
 
-    async def _evict(self, pod: Pod) -> None:
+    async def _evict(self, pod: Pod, due: list[Pod]) -> None:
         def evicted(each: Pod) -> None:
             self.evicted[each.metadata.uid] = each.key
 
         meta = pod.metadata
         try:
             if not meta.deletion_timestamp and meta.uid not in self.evicted:
-                await evict_together(self.client, await with_peers(self.client, pod), evicted, self.note)
+                pods = await with_peers(self.client, pod, due)
+                await evict_together(self.client, pods, evicted, self.note)
         except Unavailable as error:
             if meta.uid not in self.blocked:
                 self.blocked.add(meta.uid)

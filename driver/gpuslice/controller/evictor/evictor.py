@@ -15,7 +15,7 @@ from gpuslice.api.names import RELEASED
 from gpuslice.api.pod_options import gang_of
 from gpuslice.api.times import format_instant, parse_instant
 from gpuslice.controller.evictor.ending import Eviction, PodEnder
-from gpuslice.controller.evictor.refusals import Refusal, Refusals, covers, dry_run, name_budgets
+from gpuslice.controller.evictor.refusals import Refusal, Refusals, dry_run, name_budgets
 from gpuslice.controller.informers import Inbox, Informers
 from gpuslice.controller.status.evictions import EvictionCounts
 from gpuslice.controller.status.nominations import Nominator
@@ -25,6 +25,7 @@ from gpuslice.kube.errors import ApiError, Conflict, NotFound
 from gpuslice.kube.events import Recorder
 from gpuslice.kube.job_tracking import JobTracking
 from gpuslice.kube.kinds import PODS
+from gpuslice.scheduling.cache.budgets import covers
 from gpuslice.scheduling.decision import Preempt
 from gpuslice.scheduling.reasons import Reason, Status
 from gpuslice.scheduling.workload import AdmittedWorkload, Workload

@@ -12,7 +12,7 @@ from gpuslice.controller.writes import each_of
 from gpuslice.kube.client import Client
 from gpuslice.kube.errors import ApiError, Conflict, NotFound
 from gpuslice.kube.kinds import BUDGETS
-from gpuslice.scheduling.cluster.labels import requirements, selects
+from gpuslice.scheduling.cache.budgets import covers, overspent
 
 _ABOUT_A_BUDGET = re.compile("disruption ?budget", re.IGNORECASE)
 
@@ -70,15 +70,13 @@ class Refusals:
                 continue
             if (namespace := pods[0].metadata.namespace) not in self._budgets:
                 self._budgets[namespace] = (await self._client.list(BUDGETS, namespace)).items
-            ready, budgets = list(filter(self._is_ready, pods)), self._budgets[namespace]
-            costs = {budget.key: sum(covers(budget, pod) for pod in ready) for budget in budgets}
-            for budget in budgets:
-                allowed, wanted = budget.status.disruptions_allowed, spent[budget.key] + costs[budget.key]
-                if costs[budget.key] and wanted > allowed:
-                    cause = f"{name_budgets([budget])} allows {allowed} evictions, not {wanted}"
-                    refusals[key] = Refusal(cause, [budget])
+            ready, with_these = filter(self._is_ready, pods), spent.copy()
+            for budget, wanted in overspent(ready, lambda e: self._budgets[e.metadata.namespace], with_these):
+                allowed = budget.status.disruptions_allowed
+                cause = f"{name_budgets([budget])} allows {allowed} evictions, not {wanted}"
+                refusals[key] = Refusal(cause, [budget])
             if key not in refusals:
-                spent.update(costs)
+                spent = with_these
         return refusals
 
     def _is_ready(self, pod: Pod) -> bool:
@@ -100,11 +98,6 @@ async def dry_run(client: Client, pod: Pod, despite_budgets: bool) -> None:
 def is_about_a_budget(error: ApiError) -> bool:
     """Goes by the message, because a budget's refusal has status 429, 403 or, for two budgets, 500."""
     return bool(_ABOUT_A_BUDGET.search(str(error).partition(": ")[2]))
-
-
-def covers(budget: PodDisruptionBudget, pod: Pod) -> bool:
-    same_namespace = budget.metadata.namespace == pod.metadata.namespace
-    return same_namespace and selects(requirements(budget.spec.selector), pod.metadata.labels)
 
 
 def name_budgets(budgets: Sequence[PodDisruptionBudget]) -> str:

@@ -61,12 +61,18 @@ class LossReviewer:
     work: DelayingQueue[Work]
 
     def keep_rooms(self, losses: Losses, lacking: int, now: float) -> None:
-        """Forgets all but the last `lacking` losses, and reserves for those that may yet be replaced."""
+        """Forgets all but the last `lacking` losses, and reserves for those that may yet be replaced.
+
+        Nothing is reserved for a member that the gang runs without, since others could evict its successor.
+        """
         found = [(uid, self._updated(losses, each, now)) for uid, each in losses.members.items()]
         kept = [(uid, each) for uid, each in found if now < each.until or self._counts(losses, each)]
         losses.members = dict(kept[-lacking:] if lacking else ())
         awaited = [each for each in losses.members.values() if not self._waited(losses, each.until, now)]
-        self.cache.reserve(losses.gang, [each.reservation for each in awaited if each.reservation])
+        rooms = {each.member.pod.metadata.uid: each.reservation for each in awaited if each.reservation}
+        lost = [each.member.pod for each in awaited if each.reservation]
+        needed = self.cache.workloads.needed_of(losses.gang, lost[::-1])
+        self.cache.reserve(losses.gang, [rooms[pod.metadata.uid] for pod in reversed(needed)])
 
     def end_if_broken(self, losses: Losses, count: GangStatus, members: Collection[Pod], now: float) -> None:
         """Evicts the members that are left, once the gang has been too small to work for the timeout."""

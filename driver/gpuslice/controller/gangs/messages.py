@@ -18,7 +18,7 @@ def incomplete(gang: TrackedGang, count: GangStatus) -> Status | None:
     absent = gang.absent(count)
     message = f"{gang.id} lacks {absent} of" if absent else f"{gang.id} has all"
     message += f" its {count.size} members."
-    if unready := count.missing - absent:
+    if (unready := count.missing - absent) > 0:
         message += f" Waiting for a claim, another scheduling gate or a fix (see their events): {unready}."
     if absent:
         advice = {operator_of(pod).advice.format(size=count.size) for pod in gang.members.values()} - {""}
@@ -39,6 +39,8 @@ def behind_other_members(gang: TrackedGang, count: GangStatus) -> Status:
         message = f"{gang.id} is running, and {MAX_EXTRAS_QUEUED} other members are queued before it."
         return Status(Reason.BEHIND_OTHERS, message)
     message = f"it is beyond the size of {gang.id}, and follows once {count.size} other members have started."
+    if count.needed < count.lacking:
+        message = f"it follows once {gang.id} has {count.min_size} members again."
     if is_rolling_out(gang.members.values()):
         message += " If they are of a revision that cannot start, set the Deployment's maxSurge to 100%."
     return Status(Reason.BEHIND_OTHERS, message, exact=True)

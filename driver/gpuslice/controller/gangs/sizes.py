@@ -7,6 +7,7 @@ from gpuslice.api.pod_options import GangApi
 from gpuslice.controller.gangs.tracked import TrackedGang
 from gpuslice.controller.informers import Informers
 from gpuslice.scheduling.gang.capacity import MAX_MEMBERS
+from gpuslice.scheduling.gang.elastic import Minimum, minimum_of
 from gpuslice.scheduling.gang.membership import agree
 from gpuslice.scheduling.outcomes import InvalidReason
 from gpuslice.scheduling.reasons import Reason, Status
@@ -31,6 +32,14 @@ def size_of(gang: TrackedGang, ready: Sequence[Member], informers: Informers) ->
         message = f"{gang.id} has size {size}, and the most is {MAX_MEMBERS}: split it"
         return Status(InvalidReason.BAD_GANG, message)
     return max(size, 1)
+
+
+def stated_minimum(gang: TrackedGang, size: int | Status, informers: Informers) -> Minimum | None:
+    """Returns None if the size is only a default, since a gang must not be shrunk on a guess."""
+    if isinstance(size, Status) or not (gang.members and (gang.sizes or informers.pod_group(gang.id))):
+        return None
+    largest = max([size, *gang.sizes.values()])  # A rollout may be raising it.
+    return minimum_of(largest, min(gang.min_sizes.values(), default=None))
 
 
 def _disagreement(gang: TrackedGang, ready: Sequence[Member]) -> Status | None:

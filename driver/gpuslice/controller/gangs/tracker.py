@@ -23,7 +23,7 @@ from gpuslice.controller.gangs.messages import (
     behind_other_members,
     incomplete,
 )
-from gpuslice.controller.gangs.sizes import size_of
+from gpuslice.controller.gangs.sizes import size_of, stated_minimum
 from gpuslice.controller.gangs.stages import first_stage, has_earlier_group, in_gangs_of_their_own
 from gpuslice.controller.gangs.tracked import TrackedGang, is_not_ours
 from gpuslice.controller.informers import Informers, Work
@@ -192,6 +192,7 @@ class GangTracker:
             min_size,
             is_one_run=bool(gang.id.owner),
         )
+        self._cache.workloads.set_minimum(gang.id, stated_minimum(gang, size, self._informers))
         gang.losses.is_finishing = bool(scheduled) and (gang.losses.is_finishing or count.succeeded > 0)
         self._losses.keep_rooms(gang.losses, count.lacking if gang.has_gpus else 0, now)
         self._losses.end_if_broken(gang.losses, count, gang.members.values(), now)

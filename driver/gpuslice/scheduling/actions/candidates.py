@@ -8,7 +8,7 @@ from itertools import takewhile
 from gpuslice.scheduling.cache.cache import Cache
 from gpuslice.scheduling.cluster.transaction import RunningWorkload
 from gpuslice.scheduling.quota.tree import UNQUEUED
-from gpuslice.scheduling.workload import AdmittedWorkload, Usage, Workload
+from gpuslice.scheduling.workload import AdmittedWorkload, Usage, Workload, yields_to
 
 _ROUNDING = 2  # seconds, since a deletion's time is whole, and is read from another machine's clock
 
@@ -20,13 +20,15 @@ class Grounds(IntEnum):
     """The victim is in no queue, and the workload is within its guarantee."""
     BORROWED = auto()
     """The victim lies beyond its queue's guarantee, and the workload is within its own."""
+    ELASTIC = auto()
+    """The victim is beyond its gang's minimum, and in the workload's own queue."""
     OVERRUN = auto()
     """The victim was backfilled ahead of the workload, and has not ended in time."""
     FAIR_SHARE = auto()
     """Both borrow, and even without the victim, its queue borrows no less for its weight."""
     LOWER_PRIORITY = auto()
     BORROWED_BESIDE_LOWER = auto()
-    """The victim is borrowed, and only lower priorities keep the workload out of its guarantee."""
+    """The victim is borrowed, and only lower priorities or elastic members fill the workload's guarantee."""
     SAME_AS_BORROWED = auto()
     """The victim is covered only for its age. Borrowed work of its priority is covered in its place."""
 
@@ -54,6 +56,15 @@ class EvictionCandidates:
             self._found |= fresh
             self.by_grounds.setdefault(grounds, []).extend(each for _, each in fresh.values())
 
+    def add_members(self, members: Iterable[AdmittedWorkload]) -> None:
+        """Lets members of a gang go on the grounds on which all of it could. They are in no list."""
+        for each in members:
+            if each.key not in self._found:
+                minimum = self.cache.workloads.by_key[each.elastic_in]
+                self._found[each.key] = self.grounds(minimum.key) or Grounds.LOWER_PRIORITY, each
+                if minimum.key in self.too_young:
+                    self.too_young[each.key] = self.too_young[minimum.key]
+
     def grounds(self, key: str) -> Grounds | None:
         return self._found[key][0] if key in self._found else None
 
@@ -63,6 +74,7 @@ class EvictionCandidates:
 
     def justify(self, victims: Sequence[AdmittedWorkload]) -> bool:
         """Returns whether victims that were chosen for another usage may go, and suffice, for this one."""
+        self.add_members(each for each in victims if each.elastic_in in self._found)
         running = [each.running for each in victims if each.gone_by is None]
         gone = [part.charged for each in {*victims, *self.terminating} for part in each.parts]
         return (
@@ -76,11 +88,14 @@ class EvictionCandidates:
         found = self._found.get(running.key)
         return found[1] if found else self.cache.workloads.by_key[running.key]
 
+    def evicted_with(self, victims: Iterable[RunningWorkload]) -> list[AdmittedWorkload]:
+        return self.cache.workloads.evicted_with(list(map(self.part_of, victims)))
+
     def may_go_together(
         self, victims: Sequence[RunningWorkload], up_to: Grounds = Grounds.FAIR_SHARE
     ) -> bool:
         tracker, queue = self.cache.usage, self.workload.queue
-        parts = sorted((each for each in map(self.part_of, victims) if each.charged.usage), key=_gpus)
+        parts = sorted((each for each in self.evicted_with(victims) if each.charged.usage), key=_gpus)
         if not tracker.all_borrowed(queue, (each.charged for each in parts)):
             return False
         shared = [each.charged for each in parts if self.grounds(each.key) is Grounds.FAIR_SHARE]
@@ -111,30 +126,38 @@ def find_candidates(
         _add_borrowers(
             found, Grounds.BORROWED if queue else Grounds.NO_QUEUE, queue, order.of(queue).borrowed
         )
+    if elastic := order.elastic_for(workload, usage):
+        # Only a higher priority shrinks a gang that has just started, since that could preempt all of it.
+        found.add(Grounds.ELASTIC, (each for each in elastic if each.priority < workload.priority))
+        _add_borrowers(found, Grounds.ELASTIC, own_queue, elastic)
     for queue in {each.charged.queue for each in map(cache.workloads.by_key.get, overrunning) if each}:
         among = order.of(queue).every if queue == own_queue else order.of(queue).borrowed
-        passed = (each for each in among if each.key in overrunning)
+        passed = (each for each in among if (each.elastic_in or each.key) in overrunning)
         found.add(
             Grounds.OVERRUN, (e for e in passed if queue != own_queue or e.priority <= workload.priority)
         )
     for queue in _over_their_share(cache, own_queue, usage):
-        _add_borrowers(found, Grounds.FAIR_SHARE, queue, order.of(queue).borrowed)
-    if has_lower_priority(cache, workload):
+        borrowed = order.of(queue).borrowed
+        among = [each for each in borrowed if each.elastic] if workload.elastic else borrowed
+        _add_borrowers(found, Grounds.FAIR_SHARE, queue, among)
+    may_preempt = has_lower_priority(cache, workload) and not workload.elastic
+    if may_preempt:
         _add_lower_priority(found)
-        if lower := order.usage_below(own_queue, workload.priority):
-            for queue in tracker.borrowing_queues(own_queue, usage, without=lower):
-                borrowed, grounds = order.of(queue).borrowed, Grounds.BORROWED_BESIDE_LOWER
-                again = [each for each in borrowed if found.grounds(each.key) is Grounds.FAIR_SHARE]
-                _add_borrowers(found, grounds, queue, borrowed)
-                found.by_grounds.setdefault(grounds, []).extend(again)  # Now whatever the shares.
-                found.owed_beside_lower.add(queue)
+    if lower := order.usage_below(workload):
+        for queue in tracker.borrowing_queues(own_queue, usage, without=lower):
+            borrowed, grounds = order.of(queue).borrowed, Grounds.BORROWED_BESIDE_LOWER
+            again = [each for each in borrowed if found.grounds(each.key) is Grounds.FAIR_SHARE]
+            _add_borrowers(found, grounds, queue, borrowed)
+            found.by_grounds.setdefault(grounds, []).extend(again)  # Now whatever the shares.
+            found.owed_beside_lower.add(queue)
     for queue in owed:
         if borrowed := order.of(queue).borrowed:
-            equal = takewhile(lambda each: each.priority <= borrowed[-1].priority, order.of(queue).covered)
-            _add_borrowers(found, Grounds.SAME_AS_BORROWED, queue, list(equal))
+            highest = max(each.priority for each in borrowed)
+            equal = [each for each in order.of(queue).covered if each.priority <= highest]
+            _add_borrowers(found, Grounds.SAME_AS_BORROWED, queue, equal)
 
     guaranteed = bool(usage) and tracker.covers(own_queue, usage)
-    found.entitled = guaranteed or bool(owed or found.by_grounds) or has_lower_priority(cache, workload)
+    found.entitled = guaranteed or bool(owed or found.by_grounds) or may_preempt
     found.terminating = [
         each
         for each in cache.workloads.terminating.values()
@@ -151,6 +174,8 @@ def has_lower_priority(cache: Cache, workload: Workload) -> bool:
 def may_evict_devices(cache: Cache, workload: Workload) -> bool:
     """Returns False only if no eviction for this workload could free a device, without listing candidates."""
     priorities, own_queue = cache.workloads.gpu_priorities, workload.queue
+    if own_queue in cache.workloads.elastic_members:
+        return True
     if any(p < workload.priority for queue in (own_queue, UNQUEUED) for p in priorities.get(queue, ())):
         return True
     estimates = cache.costs.estimates(workload) if cache.usage.tree.specs else ()
@@ -170,8 +195,7 @@ def _over_their_share(cache: Cache, queue: str, usage: Usage) -> list[str]:
 def _add_borrowers(
     found: EvictionCandidates, grounds: Grounds, queue: str, borrowers: Sequence[AdmittedWorkload]
 ) -> None:
-    stated = (quota.min_run_time for quota in found.cache.usage.tree.own[queue].lineage())
-    min_run_time = next((each for each in stated if each is not None), found.cache.config.min_run_time)
+    min_run_time = found.cache.usage.tree.own[queue].min_run_time_or(found.cache.config.min_run_time)
     for each in borrowers:
         if each.started + min_run_time > found.now and found.grounds(each.key) is None:
             found.too_young[each.key] = each.started + min_run_time
@@ -191,7 +215,8 @@ def _add_lower_priority(found: EvictionCandidates) -> None:
         if queue == workload.queue:
             found.add(Grounds.LOWER_PRIORITY, [each for each in others if each.charged.usage])
         # There may be thousands with no GPU, and no other grounds apply to them, so they are only listed.
-        if plain := [each for each in others if not each.charged.usage]:
+        has_gpus = admitted.elastic_gangs if queue != workload.queue else ()  # Though its minimum has none.
+        if plain := [each for each in others if not (each.charged.usage or each.running.key in has_gpus)]:
             found.by_grounds.setdefault(Grounds.LOWER_PRIORITY, []).extend(plain)
 
 
@@ -200,7 +225,7 @@ def _could_have_evicted(found: EvictionCandidates, terminating: AdmittedWorkload
     workload, tracker, theirs = found.workload, found.cache.usage, terminating.charged
     if not found.is_borrower(terminating):
         is_ours = theirs.queue in (workload.queue, UNQUEUED)
-        return is_ours and theirs.preemptible and terminating.priority < workload.priority
+        return is_ours and theirs.preemptible and yields_to(terminating, workload)
     quota = tracker.tree.own[theirs.queue]
     return tracker.may_reclaim(workload.queue, found.usage) and quota.borrowed(tracker.used[quota]) > 0
 

@@ -17,6 +17,7 @@ from gpuslice.scheduling.actions.move_plan import (
     uncounted_evictions,
     with_room_elsewhere,
 )
+from gpuslice.scheduling.actions.preempt import told_if_elastic
 from gpuslice.scheduling.cache.cache import Cache
 from gpuslice.scheduling.cache.movable import Movable
 from gpuslice.scheduling.cache.moves import REST_SECONDS, gpus_of, plan_of, replica_of
@@ -49,7 +50,7 @@ def consolidate(
     The workload keeps clear of the `reserved` room, and successors of the `others` as well.
     """
     cache, workload = fit.cache, fit.workload
-    if not (cache.config.consolidation and cache.movable.by_key and workload.may_preempt):
+    if not (cache.config.consolidation and cache.movable.by_key and workload.may_preempt) or workload.elastic:
         return otherwise
     victims = otherwise.victims if isinstance(otherwise, Preempt) else ()
     if not (victims or otherwise.status.code in _LACKS_ROOM):
@@ -108,12 +109,14 @@ def _with_reclaim(fit: WorkloadFit, search: MoveSearch, now: float) -> tuple[Mov
     more_at = min([more_at, *rights.too_young.values(), *(at + REFUSAL_SECONDS for at in refused.values())])
 
     def may_go(chosen: Sequence[RunningWorkload]) -> bool:
-        pods = (pod for each in chosen for pod, _ in each.pods)
+        pods = (pod for each in rights.evicted_with(chosen) for pod in each.pods)
         return rights.may_go_together(chosen) and not cache.budgets.refusing(pods)
 
     if not (candidates and reclaimable):
         return None, more_at
-    found = search.plan(candidates, terminating(cache, now), reclaim=Reclaim(reclaimable, may_go))
+    found, sparing = None, [each for each in reclaimable if each.key not in cache.workloads.elastic_gangs]
+    for among in (sparing, reclaimable) if 0 < len(sparing) < len(reclaimable) else (reclaimable,):
+        found = found or search.plan(candidates, terminating(cache, now), reclaim=Reclaim(among, may_go))
     is_right = found and found.room.charged and found.room.charged.usage == rights.usage
     return found if is_right else None, more_at
 
@@ -125,18 +128,19 @@ def moving(cache: Cache, plan: MovePlan, status: Status, now: float) -> Preempt:
         where = plan_of(place).placements[0].node
         message = f"evicted so that its GPU can be put to better use. Its successor has a place on {where}"
         reasons[victim.key] = Status(Reason.MOVED, message)
-    for each in plan.reclaimed:
-        victims.append(cache.workloads.by_key[each.key])
+    for each in cache.workloads.evicted_with([cache.workloads.by_key[e.key] for e in plan.reclaimed]):
+        victims.append(each)
         message = "evicted: its GPUs were borrowed, and are needed to meet another queue's guarantee"
-        reasons[each.key] = Status(Reason.RECLAIMED, message)
+        reasons[each.key] = told_if_elastic(each, Status(Reason.RECLAIMED, message))
+    grace = cache.config.max_grace_period
+    ends = (cache.workloads.gone_by_if_evicted(each, now, grace) for each in victims)
     waiting = Status(
         Reason.MAKING_ROOM,
         "room is reserved for it, and it starts when the pods that are being moved have gone.",
         retry_on=ROOM_FREED,
-        retry_at=_next_timeout(cache, (each.key for each in victims), now),
+        retry_at=min(ends, default=now + cache.config.exit_timeout),
         could_ever_start=status.could_ever_start,
     )
-    grace = cache.config.max_grace_period
     return Preempt(waiting, victims, plan.room, reasons, max_grace_period=grace, places=plan.places)
 
 
@@ -151,7 +155,7 @@ def take_place(cache: Cache, attempt: Attempt) -> Admit | Wait:
     awaited = {each.key for place in places for each in plan_of(place).waits_for}
     if awaited := awaited.intersection(each.key for each in terminating(cache, now)):
         message = "it replaces a pod that was moved, and starts when that and others moved with it have gone."
-        retry_at = _next_timeout(cache, awaited, now)
+        retry_at = cache.workloads.next_timeout(now, awaited)
         return Wait(Status(Reason.MAKING_ROOM, message, retry_on=ROOM_FREED, retry_at=retry_at))
     with cache.reservations.except_for(workload.key, places[0].owner) as kept:
         outcome = WorkloadFit(cache, workload, kept).place()
@@ -192,8 +196,7 @@ def _ready_to_move(
     for each in among:
         admitted, queue = each.admitted, each.admitted.charged.queue
         if queue not in min_run_times:
-            stated = (quota.min_run_time for quota in cache.usage.tree.own[queue].lineage())
-            min_run_times[queue] = next((s for s in stated if s is not None), cache.config.min_run_time)
+            min_run_times[queue] = cache.usage.tree.own[queue].min_run_time_or(cache.config.min_run_time)
         left_alone = max(min_run_times[queue], REST_SECONDS * each.was_moved)
         if (until := max(admitted.started + left_alone, cache.moves.rests_until(admitted.key))) > now:
             more_at = min(more_at, until)
@@ -219,12 +222,3 @@ def _retried(decision: Preempt | Wait, at: float) -> Preempt | Wait:
     status = decision.status
     events = status.retry_on | ROOM_FREED | ClusterEvent.BUDGET_LOOSENED
     return replace(decision, status=replace(status, retry_on=events, retry_at=min(status.retry_at, at)))
-
-
-def _next_timeout(cache: Cache, keys: Iterable[str], now: float) -> float:
-    """Returns when the first of these workloads that has not gone will be given up on."""
-    admitted = cache.workloads
-    ends = (
-        admitted.gone_by_if_evicted(admitted.by_key[key], now, cache.config.max_grace_period) for key in keys
-    )
-    return min(ends, default=now + cache.config.exit_timeout)

@@ -9,17 +9,17 @@ from gpuslice.scheduling.workload import Workload
 
 def outranks(cache: Cache, workload: Workload, reservation: Reservation) -> bool:
     """Returns whether the workload is within its guarantee, and the room is another queue's borrower's."""
-    other = reservation.workload
+    other, usage = reservation.workload, workload.least_usage or {}
     if other is None or not cache.usage.tree.has_guarantees or other.queue == workload.queue:
         return False
-    return not _is_covered(cache, other) and _would_be_covered(cache, workload)
+    return not _is_covered(cache, other) and cache.eviction_order.would_cover(workload, usage)
 
 
 def outranked_nominations(cache: Cache, workload: Workload) -> list[Hashable]:
     """Returns the nominated workloads whose room this one may take.
 
-    Those are lower priorities of its queue, unless they have reclaimed what this one could only borrow, and
-    other queues' borrowers that have evicted no one yet.
+    Those are its queue's lower priorities and elastic members, unless they have reclaimed what this one could
+    only borrow, and other queues' borrowers that have evicted no one yet.
     """
 
     def gives_way(reservation: Reservation) -> bool:
@@ -28,7 +28,8 @@ def outranked_nominations(cache: Cache, workload: Workload) -> list[Hashable]:
             return outranks(cache, workload, reservation)
         victims = filter(None, (cache.workloads.by_key.get(each.key) for each in waits_for))
         reclaims = any(each.charged.usage and each.charged.queue != other.queue for each in victims)
-        return not (reclaims and _is_covered(cache, other)) or _would_be_covered(cache, workload)
+        is_owed = reclaims and _is_covered(cache, other)
+        return not is_owed or cache.eviction_order.would_cover(workload, workload.least_usage or {})
 
     return [each.owner for each in cache.reservations.contested_by(workload) if gives_way(each)]
 
@@ -48,9 +49,4 @@ def binding_on_reclaim(cache: Cache, workload: Workload, binding: Sequence[Reser
 
 
 def _is_covered(cache: Cache, workload: Workload) -> bool:
-    return cache.usage.covers(workload.queue, workload.least_usage or {})
-
-
-def _would_be_covered(cache: Cache, workload: Workload) -> bool:
-    lower = cache.eviction_order.usage_below(workload.queue, workload.priority)
-    return cache.usage.covers(workload.queue, workload.least_usage or {}, without=lower)
+    return cache.eviction_order.covers(workload, workload.least_usage or {})

@@ -13,7 +13,6 @@ from gpuslice.api.times import format_instant
 from gpuslice.scheduling.actions.candidates import EvictionCandidates, Grounds, find_candidates
 from gpuslice.scheduling.actions.fit import WorkloadFit
 from gpuslice.scheduling.actions.victim_choice import Room, VictimChoice
-from gpuslice.scheduling.cache.cache import Cache
 from gpuslice.scheduling.cache.evictions import VainEviction
 from gpuslice.scheduling.cache.reservations import REFUSAL_SECONDS
 from gpuslice.scheduling.decision import Attempt, Preempt, Reservation, ReservationKind, Wait
@@ -26,6 +25,7 @@ from gpuslice.scheduling.workload import AdmittedWorkload, QueueUsage, Usage, Wo
 _USUAL_GROUNDS = [each for each in Grounds if each is not Grounds.SAME_AS_BORROWED]
 _LEAVING = "room is reserved for it, and it starts when the pods that are leaving that room have gone."
 _TOO_YOUNG = "room is reserved for it, and the borrowers there are evicted after their minimum run time."
+_GANG_TOO_YOUNG = "room is reserved for it, and the gang there is shrunk after its minimum run time."
 
 
 def preempt(
@@ -39,7 +39,7 @@ def preempt(
     wanted = {claim.metadata.uid for claim in workload.unallocated}
     if any(not wanted.isdisjoint(each.allocations) for plan in fit.kept for each in plan.placements):
         return Wait(
-            _making_room(status, min(_next_timeout(cache, now), now + cache.config.exit_timeout))
+            _making_room(status, min(cache.workloads.next_timeout(now), now + cache.config.exit_timeout))
         )  # For another pod that names the same claim.
     if any(map(reservations.is_being_vacated, reservations.of(workload.gang))):
         return Wait(status)
@@ -50,7 +50,7 @@ def preempt(
         return Wait(_retried_on_borrowing(fit, status), loses_nomination=True)
     room, candidates = found
     if not (room.victims or entitled):  # Room that others are leaving anyway goes by the order of the queue.
-        status = replace(status, retry_at=_next_timeout(cache, now))
+        status = replace(status, retry_at=cache.workloads.next_timeout(now))
         return Wait(_retried_on_borrowing(fit, status), loses_nomination=True)
     if room.victims and (vain := cache.evictions.in_vain(workload, now)):
         return Wait(_evicted_in_vain(status, vain), loses_nomination=True)
@@ -115,6 +115,8 @@ class _RoomFinder:
         cache, workload, now = self._fit.cache, self._fit.workload, self._now
         evict_at = retry_at = now + max(map(candidates.delay, room.victims), default=0)
         reason, message = Reason.MAKING_ROOM, _TOO_YOUNG if evict_at > now else _LEAVING
+        if evict_at > now and not any(map(candidates.is_borrower, room.victims)):
+            message = _GANG_TOO_YOUNG
         refused_at = [self._refused[each.key] for each in room.victims if each.key in self._refused]
         if refused_at and self._blocked and not max(refused_at) < self._deadline <= now:
             reason, message = Reason.EVICTION_BLOCKED, self._blocked.message
@@ -130,7 +132,8 @@ class _RoomFinder:
         gone_by = max(ends, default=now + cache.config.exit_timeout)
         status = replace(
             _making_room(
-                status, min(retry_at, evict_at) if is_held else min(gone_by, _next_timeout(cache, now))
+                status,
+                min(retry_at, evict_at) if is_held else min(gone_by, cache.workloads.next_timeout(now)),
             ),
             reason=reason,
             message=message,
@@ -183,6 +186,17 @@ class _RoomFinder:
 
 def _told(workload: Workload, victim: AdmittedWorkload, grounds: Grounds | None) -> Status:
     """Returns what a victim is told. It names no workload of another namespace."""
+    return told_if_elastic(victim, _cause(workload, victim, grounds))
+
+
+def told_if_elastic(victim: AdmittedWorkload, cause: Status) -> Status:
+    """Returns the cause of an eviction, under a reason of its own if the victim's gang runs on."""
+    if not victim.elastic:
+        return cause
+    return Status(Reason.GANG_SHRUNK, f"{cause.message}. Its gang has its minimum without it, and runs on")
+
+
+def _cause(workload: Workload, victim: AdmittedWorkload, grounds: Grounds | None) -> Status:
     if grounds is Grounds.OVERRUN:
         message = "evicted: it was backfilled into room that is reserved for another, and did not end in time"
         return Status(Reason.BACKFILL_OVERRUN, message)
@@ -199,7 +213,8 @@ def _told(workload: Workload, victim: AdmittedWorkload, grounds: Grounds | None)
             )
         return Status(Reason.RECLAIMED, message)
     other = workload if victim.namespace == workload.namespace else "a workload of another namespace"
-    return Status(Reason.PREEMPTED, f"evicted to make room for {other}, which has a higher priority")
+    why = "" if grounds is Grounds.ELASTIC else ", which has a higher priority"
+    return Status(Reason.PREEMPTED, f"evicted to make room for {other}{why}")
 
 
 def _evicted_in_vain(status: Status, vain: VainEviction) -> Status:
@@ -230,9 +245,3 @@ def _making_room(status: Status, retry_at: float) -> Status:
         retry_at=retry_at,
         could_ever_start=status.could_ever_start,
     )
-
-
-def _next_timeout(cache: Cache, now: float) -> float:
-    """Returns when the next terminating workload will be given up on."""
-    ends = (each.gone_by for each in cache.workloads.terminating.values())
-    return min((end for end in ends if end and end > now), default=math.inf)

@@ -14,11 +14,14 @@ from gpuslice.scheduling.preemption.plan import Plan, is_same_room, reserving
 def reserve(cache: Cache, attempt: Attempt) -> Reservation | None:
     """Returns a backfill reservation, or None if no room for the workload is expected ever to be free."""
     workload, now, plan = attempt.workload, attempt.now, attempt.last_plan
+    making_way = {each.key for each in cache.eviction_order.elastic_for(workload, workload.least_usage or {})}
 
     def end_of(key: str) -> float:
         admitted = cache.workloads.by_key.get(key)
-        if admitted is None or admitted.gone_by is None:
-            return attempt.expected_end(key) if admitted else now
+        if admitted is None or key in making_way:
+            return now
+        if admitted.gone_by is None:
+            return attempt.expected_end(admitted.elastic_in or key)
         return now if now < admitted.gone_by else math.inf
 
     if attempt.may_search:
@@ -40,7 +43,7 @@ def reserve(cache: Cache, attempt: Attempt) -> Reservation | None:
 @contextmanager
 def _uncharged(cache: Cache, keys: Iterable[str]) -> Iterator[None]:
     """Counts these running workloads against no queue meanwhile, since they may hold the quota that lacks."""
-    admitted = filter(None, map(cache.workloads.by_key.get, keys))
+    admitted = map(cache.workloads.whole, filter(None, map(cache.workloads.by_key.get, keys)))
     charges = [part.charged for each in admitted for part in each.parts]
     for charged in charges:
         cache.usage.add(charged, -1)

@@ -98,7 +98,9 @@ def only_reclaims(cache: Cache, workload: Workload, reservation: Reservation) ->
     Nothing else is evicted to keep slices together.
     """
     for running in reservation.plan.waits_for if reservation.plan else ():
-        if (admitted := cache.workloads.by_key[running.key]).gone_by is None:
+        if (admitted := cache.workloads.by_key.get(running.key)) is None:  # It is part of a gang's minimum.
+            return False
+        if admitted.gone_by is None:
             queue = admitted.charged.queue
             if queue == workload.queue or admitted not in cache.eviction_order.of(queue).borrowed:
                 return False
@@ -180,7 +182,7 @@ def _covering_quota(cache: Cache, workload: Workload, usage: Usage) -> Quota | N
     """Returns the lowest quota whose guarantee covers the workload, if any does."""
     tracker = cache.usage
     own = tracker.tree.own[workload.queue]
-    if not workload.preemptible or cache.eviction_order.would_cover(workload.queue, workload.priority, usage):
+    if not workload.preemptible or cache.eviction_order.would_cover(workload, usage):
         return own
     above = own.parent.lineage() if own.parent else ()
     return next((each for each in above if not each.borrowed(plus(tracker.used[each], usage))), None)

@@ -1,4 +1,7 @@
-"""Chooses the least valuable victims among the candidates: by priority, then work lost, then count."""
+"""Chooses the least valuable victims among the candidates: by priority, then work lost, then count.
+
+Within a priority, elastic members go first. A gang goes whole only if it cannot spare enough of its workers.
+"""
 
 import math
 from collections.abc import Collection, Sequence
@@ -6,6 +9,7 @@ from dataclasses import dataclass, field, replace
 
 from gpuslice.scheduling.actions.candidates import EvictionCandidates, Grounds
 from gpuslice.scheduling.actions.fit import WorkloadFit
+from gpuslice.scheduling.cache.elastic import ElasticGang
 from gpuslice.scheduling.cluster.transaction import RunningWorkload
 from gpuslice.scheduling.gang.groups import GangRequest
 from gpuslice.scheduling.preemption.plan import Plan, reserving
@@ -40,6 +44,8 @@ class VictimChoice:
     _evicts_another: dict[object, bool] = field(default_factory=dict)
     _within_budgets: bool = False
     _up_to: Grounds = Grounds.NO_QUEUE
+    _shrinking: list[ElasticGang] = field(default_factory=list)
+    """The gangs of which any workers may go, as long as the minimum stays."""
 
     def best(
         self, grounds: Sequence[Grounds], max_delay: float = math.inf, *, within_budgets: bool = False
@@ -56,27 +62,47 @@ class VictimChoice:
             if within_budgets:
                 top = [e for e in top if not self.is_refused([e.running])]
             if each in grounds and (room := self._lowest_priority(among, top)):
-                return room
+                return self._sparing_gangs(room)
             among = among + top if each < grounds[-1] else among
         return None if among or grounds[0] is not Grounds.NO_QUEUE else self._search([], [])
 
     def is_refused(self, victims: Sequence[RunningWorkload]) -> bool:
         """Returns whether these evictions are expected to be refused."""
+        cache, keys = self.fit.cache, [each.key for each in victims]
+        if gangs := [gang for key in keys if (gang := cache.workloads.elastic_gangs.get(key))]:
+            keys += (each.key for gang in gangs for each in gang.elastic)
+            victims = [each.running for each in self.candidates.evicted_with(victims)]
         pods = (pod for each in victims for pod, _ in each.pods)
-        return any(each.key in self.refused for each in victims) or bool(
-            self.fit.cache.budgets.refusing(pods)
-        )
+        return any(key in self.refused for key in keys) or bool(cache.budgets.refusing(pods))
+
+    def _sparing_gangs(self, room: Room) -> Room:
+        """Has each gang give up some workers instead of going whole, if it has as many beyond its minimum.
+
+        That happens if the room is needed just where one of its first workers is.
+        """
+        admitted = self.fit.cache.workloads
+        for gang in filter(None, [admitted.elastic_gangs.get(each.key) for each in room.victims]):
+            if gang.minimum in room.victims:
+                self.candidates.add_members(workers := gang.workers())
+                self._shrinking.append(gang)
+                rest = [e for e in room.victims if e.gone_by is None and e is not gang.minimum]
+                if found := self._search(rest, workers):
+                    room = found
+                else:
+                    self._shrinking.pop()
+        self._shrinking.clear()
+        return replace(room, victims=admitted.evicted_with(room.victims))
 
     def _lowest_priority(self, rest: list[AdmittedWorkload], top: list[AdmittedWorkload]) -> Room | None:
         """Leaves out the highest priority among the `top` victims for as long as there is still room."""
         best = None
         while top and (room := self._search(rest, top)):
             best, chosen = room, set(room.victims)
-            highest = max((each.priority for each in top if each in chosen), default=-math.inf)
-            if highest == max(each.priority for each in top):
-                top = [each for each in top if each.priority < highest]
+            highest = max((_level(each) for each in top if each in chosen), default=-math.inf)
+            if highest == max(map(_level, top)):
+                top = [each for each in top if _level(each) < highest]
             else:  # The costs must tell that priority from those below it.
-                top = [each for each in top if each.priority <= highest]
+                top = [each for each in top if _level(each) <= highest]
         return best
 
     def _search(self, rest: list[AdmittedWorkload], top: list[AdmittedWorkload]) -> Room | None:
@@ -107,8 +133,15 @@ class VictimChoice:
         return Room(plan, self.fit.usage_of(plan.placements), leaving, victims)
 
     def _may_evict(self, victims: Sequence[RunningWorkload]) -> bool:
-        return not (self._within_budgets and self.is_refused(victims)) and self.candidates.may_go_together(
-            victims, self._up_to
+        if self._within_budgets and self.is_refused(victims):
+            return False
+        if not self._shrinking:
+            return self.candidates.may_go_together(victims, self._up_to)
+        # These are a part of what was allowed already, so only each gang's minimum is in question.
+        chosen = list(map(self.candidates.part_of, victims))
+        return all(
+            gang.surplus.can_spare([pod for e in chosen if e.elastic_in == gang.whole.key for pod in e.pods])
+            for gang in self._shrinking
         )
 
     def _costs(self, running: Sequence[RunningWorkload], top: list[AdmittedWorkload]) -> list[list[float]]:
@@ -116,8 +149,8 @@ class VictimChoice:
 
         Within that priority, the work of a queue that would take other GPUs back at once is spared first.
         """
-        workloads, priority = list(map(self.candidates.part_of, running)), max(e.priority for e in top)
-        highest = {each for each in top if each.priority == priority}
+        workloads, level = list(map(self.candidates.part_of, running)), max(map(_level, top))
+        highest = {each for each in top if _level(each) == level}
         lost = list(map(self._work_lost, workloads))
         at_top = [work * (each in highest) for each, work in zip(workloads, lost, strict=True)]
         delays = [float(math.ceil(self.candidates.delay(each))) for each in workloads]
@@ -128,7 +161,8 @@ class VictimChoice:
     def _work_lost(self, workload: AdmittedWorkload) -> float:
         """Returns GPU minutes, rounded up so that the count decides between workloads of like age."""
         minutes = max(math.ceil((self.candidates.now - workload.started) / 60), 1)
-        return max(workload.running.gpus, _GPUS_OF_A_PLAIN_POD * len(workload.running.pods)) * minutes
+        running = self.fit.cache.workloads.whole(workload).running
+        return max(running.gpus, _GPUS_OF_A_PLAIN_POD * len(running.pods)) * minutes
 
     def _would_evict_another(self, victim: AdmittedWorkload) -> bool:
         """Returns whether fair sharing would have a borrower of another queue evicted for its successor."""
@@ -157,7 +191,7 @@ class VictimChoice:
                 gain = min(relief(each), short)  # noqa: B023
                 grounds = self.candidates.grounds(each.key) or 0
                 lost, pods = self._work_lost(each), len(each.running.pods)
-                return self.candidates.delay(each), grounds, each.priority, lost / gain, pods / gain
+                return self.candidates.delay(each), grounds, _level(each), lost / gain, pods / gain
 
             short = excess.used + excess.asked - excess.limit - sum(map(relief, (*terminating, *chosen)))
             left = [each for each in among if each.charged.usage and relief(each) and each not in chosen]
@@ -173,3 +207,8 @@ class VictimChoice:
             if tracker.is_within_limits(self.fit.workload.queue, self.candidates.usage, list(others)):
                 chosen.remove(victim)
         return chosen
+
+
+def _level(workload: AdmittedWorkload) -> float:
+    """Returns the priority, which for an elastic member lies just below its gang's."""
+    return workload.priority - 0.5 if workload.elastic_in else workload.priority

@@ -1,7 +1,7 @@
 """Keeps the PodDisruptionBudgets, so that a decision can foresee which evictions would be refused."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 
 from gpuslice.api.core import Pod
 from gpuslice.api.policy import PodDisruptionBudget
@@ -29,16 +29,34 @@ class DisruptionBudgets:
             self._by_namespace.pop(budget.metadata.namespace, None)
 
     def covers(self, pod: Pod) -> bool:
-        budgets = self._by_namespace.get(pod.metadata.namespace, {}).values()
-        return any(selects(requirements(each.spec.selector), pod.metadata.labels) for each in budgets)
+        return any(covers(each, pod) for each in self._in_namespace_of(pod))
 
     def refusing(self, pods: Iterable[Pod]) -> PodDisruptionBudget | None:
         """Returns a budget that does not allow all these pods to be evicted together."""
-        spent: Counter[str] = Counter()
-        for pod in pods:
-            for budget in self._by_namespace.get(pod.metadata.namespace, {}).values():
-                if selects(requirements(budget.spec.selector), pod.metadata.labels):
-                    spent[budget.key] += 1
-                    if spent[budget.key] > budget.status.disruptions_allowed:
-                        return budget
-        return None
+        return next((budget for budget, _ in overspent(pods, self._in_namespace_of)), None)
+
+    def _in_namespace_of(self, pod: Pod) -> Iterable[PodDisruptionBudget]:
+        return self._by_namespace.get(pod.metadata.namespace, {}).values()
+
+
+def covers(budget: PodDisruptionBudget, pod: Pod) -> bool:
+    same_namespace = budget.metadata.namespace == pod.metadata.namespace
+    return same_namespace and selects(requirements(budget.spec.selector), pod.metadata.labels)
+
+
+def overspent(
+    pods: Iterable[Pod],
+    budgets_for: Callable[[Pod], Iterable[PodDisruptionBudget]],
+    spent: Counter[str] | None = None,
+) -> Iterator[tuple[PodDisruptionBudget, int]]:
+    """Counts the pods against their budgets, and yields a budget and its count whenever that is too high.
+
+    `spent` holds the counts so far by the budget's key, and is added to.
+    """
+    spent = Counter() if spent is None else spent
+    for pod in pods:
+        for budget in budgets_for(pod):
+            if covers(budget, pod):
+                spent[budget.key] += 1
+                if spent[budget.key] > budget.status.disruptions_allowed:
+                    yield budget, spent[budget.key]

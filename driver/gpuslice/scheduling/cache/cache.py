@@ -30,7 +30,7 @@ from gpuslice.scheduling.cache.replicas import Replicas
 from gpuslice.scheduling.cache.reservations import Reservations
 from gpuslice.scheduling.cache.runs import RunReports
 from gpuslice.scheduling.cache.unmovable import UnmovableSlices
-from gpuslice.scheduling.cache.workloads import AdmittedWorkloads, WorkloadChange, name_of
+from gpuslice.scheduling.cache.workloads import AdmittedWorkloads, Step, WorkloadChange, name_of
 from gpuslice.scheduling.cluster.cluster import Cluster
 from gpuslice.scheduling.cluster.resources import UNIT
 from gpuslice.scheduling.config import SchedulerConfig
@@ -247,9 +247,8 @@ class Cache:
                 self._changes.namespaces.update(namespaces)
                 for namespace in namespaces:
                     self.workloads.move(namespace)
-            elif (changes := self.workloads.step(now, new_key)) is not None:
-                for change in changes:
-                    self._follow(change)
+            elif (step := self.workloads.step(now, new_key)) is not None:
+                self._follow(step)
             else:
                 return True
         return False
@@ -305,12 +304,15 @@ class Cache:
                 requested_queue=terms.requested_queue,
                 preemptible=terms.preemptible,
             )
+        if self.replacements.is_elastic(workload):  # Once it runs, it has its gang's priority.
+            priority = max(each.priority for each in (workload, joined) if each)
+            workload = replace(workload, elastic=True, priority=priority)
         estimates = self.costs.estimates(workload)
         cheapest, possible = [each[0] for each in estimates], [c for each in set(estimates) for c in each]
         gpus, bypass = sum(cost.gpus for cost in cheapest), None
         if not workload.unallocated:
             bypass = Bypass.NEEDS_NO_GPU
-        elif self.replacements.is_replacement(workload, gpus):
+        elif not workload.elastic and self.replacements.is_replacement(workload, gpus):
             bypass = Bypass.REPLACEMENT
         elif self.moves.places_for(workload):
             bypass = Bypass.MOVED
@@ -346,25 +348,35 @@ class Cache:
         for pod in (pod for victim in victims for pod in victim.pods):
             self.workloads.mark_evicting(pod, now, max_grace_period)
 
-    def _follow(self, change: WorkloadChange) -> None:
-        old, new, completed = change
-        either = new or old
-        assert either is not None
+    def _follow(self, step: Step) -> None:
+        for changes, follow in ((step.indexed, self._follow_workload), (step.wholes, self._follow_whole)):
+            for change in changes:
+                either = change.new or change.old
+                assert either is not None
+                try:
+                    follow(change, either)
+                except Exception as error:
+                    self._changes.errors.append((name_of(either.running), error))
+
+    def _follow_workload(self, change: WorkloadChange, either: AdmittedWorkload) -> None:
+        old, new, _ = change
         for each in filter(None, (old, new)):
             self.eviction_order.workload_changed(each)
+        if self.movable.update(either.key, new) and old:
+            self.notify(ClusterEvent.DEVICE_FREED)  # It has just been marked movable.
+        if old and (gang := self.workloads.elastic_gangs.get(either.key)) and gang.spares_any_of(old):
+            self.notify(ClusterEvent.DEVICE_FREED)  # A member that had to stay can now be evicted.
+        borrows = self.usage.borrows(either.charged.queue)
+        if either.running.claims or (old and old.running.claims):
+            self.borrowers.update(either.key, new, borrows)
+            self.unmovable.update(either.key, new)
+            self.replicas.update(either.key, new)
+        if borrows and new and new.charged.usage != (old and old.charged.usage):
+            self.notify(ClusterEvent.QUOTA_BORROWED)
+
+    def _follow_whole(self, change: WorkloadChange, either: AdmittedWorkload) -> None:
+        old, new, completed = change
         if either.running.claims or (old and old.running.claims):
             self._changes.charges.append((old, new))
-        try:
-            if self.movable.update(either.key, new) and old:
-                self.notify(ClusterEvent.DEVICE_FREED)  # It has just been marked movable.
-            borrows = self.usage.borrows(either.charged.queue)
-            if either.running.claims or (old and old.running.claims):
-                self.borrowers.update(either.key, new, borrows)
-                self.unmovable.update(either.key, new)
-                self.replicas.update(either.key, new)
-            if borrows and new and new.charged.usage != (old and old.charged.usage):
-                self.notify(ClusterEvent.QUOTA_BORROWED)
-            if run := self._runs.follow(either.key, new, completed):
-                self._changes.runs.append(run)
-        except Exception as error:
-            self._changes.errors.append((name_of(either.running), error))
+        if run := self._runs.follow(either.key, new, completed):
+            self._changes.runs.append(run)

@@ -1,6 +1,7 @@
 """Says what an admitted workload is made of, what ties those parts together, and which changes matter."""
 
 from collections.abc import Hashable, Iterator
+from enum import Enum, auto
 
 from gpuslice.api.core import Pod
 from gpuslice.api.pod_options import gang_of
@@ -9,10 +10,19 @@ from gpuslice.scheduling.cluster.transaction import RunningWorkload
 from gpuslice.scheduling.quota.cost import charged_allocation, is_rebalancing
 
 
-def ties_of(pod: Pod) -> Iterator[Hashable]:
+class Stage(Enum):
+    """Keeps a gang's members apart, since those that leave are no part of a run that goes on."""
+
+    STAYING = auto()
+    TO_BE_EVICTED = auto()
+    DELETED = auto()
+
+
+def ties_of(pod: Pod, *, is_evicting: bool) -> Iterator[Hashable]:
     yield from pod.claim_keys
-    if gang := gang_of(pod):  # Terminating members are no part of a run that takes their place.
-        yield gang, pod.metadata.deletion_timestamp is None
+    if gang := gang_of(pod):
+        living = Stage.TO_BE_EVICTED if is_evicting else Stage.STAYING
+        yield gang, Stage.DELETED if pod.metadata.deletion_timestamp else living
 
 
 def facts_of(pod: Pod, node: str) -> tuple[object, ...]:

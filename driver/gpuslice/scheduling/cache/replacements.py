@@ -1,4 +1,4 @@
-"""Tells whether pending pods only complete a workload that has already waited for their GPUs."""
+"""Tells whether pending pods complete a workload that has already waited for their GPUs, or add to it."""
 
 from collections.abc import Iterable
 
@@ -11,7 +11,7 @@ from gpuslice.scheduling.workload import AdmittedWorkload, Workload
 
 
 class Replacements:
-    """Answers from the receipts in the claims, and so remembers nothing itself."""
+    """Answers from the admitted pods and their claims' receipts, and so remembers nothing itself."""
 
     def __init__(self, workloads: AdmittedWorkloads, reservations: Reservations, costs: CostModel) -> None:
         self._workloads, self._reservations, self._costs = workloads, reservations, costs
@@ -30,6 +30,14 @@ class Replacements:
         # A lost member may have come to have more than it was given, by resizing or rebalancing.
         lost_gpus = self._gpus(claim for claim in lost.values() if not self._stays(claim))
         return gpus <= max(self._unused(receipt) if receipt else 0, lost_gpus)
+
+    def is_elastic(self, workload: Workload) -> bool:
+        """Returns whether a pending workload is one more worker for a gang that has its minimum."""
+        gang, first = workload.gang, workload.members[0]
+        if gang is None or len(workload.members) > 1 or not (workload.preemptible and first.claims):
+            return False
+        has_own_claims = not any(claim.status.allocation for claim in first.all_claims)
+        return has_own_claims and not self._workloads.needed_of(gang, [first.pod])
 
     def earlier_decision(self, workload: Workload) -> Receipt | None:
         """Returns the receipt of the decision that this workload completes: the one with most GPUs unused."""

@@ -9,7 +9,7 @@ from gpuslice.scheduling.cache.workloads import AdmittedWorkloads
 from gpuslice.scheduling.decision import Reservation, ReservationKind, plans_of
 from gpuslice.scheduling.preemption.plan import Plan
 from gpuslice.scheduling.quota.usage import UsageTracker
-from gpuslice.scheduling.workload import Workload
+from gpuslice.scheduling.workload import Workload, yields_to
 
 REFUSAL_SECONDS = 10.0
 """How long an eviction that was refused is not asked for again."""
@@ -65,18 +65,14 @@ class Reservations:
         return {key: at for key, at in self._refused.items() if at + REFUSAL_SECONDS > now}
 
     def contested_by(self, workload: Workload) -> list[Reservation]:
-        """Returns nominations of lower priority in its queue, and other queues' that have yet to evict."""
+        """Returns the nominations in its queue that yield to it, and other queues' that have yet to evict."""
         return [
             each
             for own in self._by_owner.values()
             for each in own[:1]
             if each.kind is ReservationKind.NOMINATED
             and (other := each.workload)
-            and (
-                other.priority < workload.priority
-                if other.queue == workload.queue
-                else each.evict_at < math.inf
-            )
+            and (yields_to(other, workload) if other.queue == workload.queue else each.evict_at < math.inf)
         ]
 
     def is_being_vacated(self, reservation: Reservation) -> bool:

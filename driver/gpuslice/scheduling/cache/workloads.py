@@ -1,13 +1,14 @@
 """Groups the pods and claims that hold room into admitted workloads, and charges each to its queue.
 
 An admitted workload is whatever must go together: a pod, the pods of a gang, and those that share a claim,
-with all their claims. So a claim is charged once, however many use it. A change is noted at once and worked
-in by `step`, so that a large gang is not counted again for each member, and no change blocks for long.
+with all their claims. So a claim is charged once, however many use it. A gang's elastic members are then set
+apart. A change is noted at once and worked in by `step`, so that a large gang is not counted again for each
+member, and no change blocks for long.
 """
 
 import math
-from collections import Counter, OrderedDict, defaultdict
-from collections.abc import Collection, Hashable, Sequence
+from collections import OrderedDict
+from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -19,15 +20,13 @@ from gpuslice.api.receipt import receipt_of
 from gpuslice.api.resource import ResourceClaim
 from gpuslice.api.stuck_pods import was_deleted_before_its_claim
 from gpuslice.api.times import parse_instant
-from gpuslice.scheduling.cache.parts import facts_of, nodes_of, parts_of, sizes_of, ties_of
+from gpuslice.scheduling.cache.elastic import ElasticGangs
+from gpuslice.scheduling.cache.index import WorkloadIndex
+from gpuslice.scheduling.cache.parts import Stage, facts_of, parts_of, sizes_of, ties_of
 from gpuslice.scheduling.cluster.resources import UNIT
 from gpuslice.scheduling.cluster.transaction import RunningWorkload
-from gpuslice.scheduling.quota.cost import (
-    UNKNOWN_PRODUCT,
-    CostModel,
-    fail_safe_usage,
-    usage_by_queue,
-)
+from gpuslice.scheduling.gang.elastic import Minimum
+from gpuslice.scheduling.quota.cost import UNKNOWN_PRODUCT, CostModel, fail_safe_usage, usage_by_queue
 from gpuslice.scheduling.quota.usage import UsageTracker
 from gpuslice.scheduling.workload import AdmittedWorkload, QueueUsage
 
@@ -39,31 +38,30 @@ class WorkloadChange(NamedTuple):
     """Whether the last of its pods to go ended by itself."""
 
 
-class AdmittedWorkloads:
-    """Indexes the admitted workloads. One that provokes a bug is still counted, as far as it can be read."""
+class Step(NamedTuple):
+    """Lists what one change did to the workloads in the index, and to the same with each gang as one."""
+
+    indexed: Sequence[WorkloadChange] = ()
+    wholes: Sequence[WorkloadChange] = ()
+
+
+class AdmittedWorkloads(WorkloadIndex):
+    """Keeps the index true. A workload that provokes a bug is still counted, as far as it can be read."""
 
     def __init__(self, costs: CostModel, usage: UsageTracker, exit_timeout: float) -> None:
-        self.by_key: dict[str, AdmittedWorkload] = {}
-        self.by_queue: defaultdict[str, dict[AdmittedWorkload, None]] = defaultdict(dict)
-        self.on_node: defaultdict[str, set[RunningWorkload]] = defaultdict(set)
-        """The workloads whose room on each node could ever be had."""
-        self.terminating: dict[str, AdmittedWorkload] = {}
-        self.priorities: Counter[int] = Counter()
-        self.gpu_priorities: defaultdict[str, Counter[int]] = defaultdict(Counter)
-        """The priorities of the workloads that hold claims, by queue."""
+        super().__init__(usage)
         self.errors: list[tuple[str, Exception]] = []
-        self._costs, self._usage, self._exit_timeout = costs, usage, exit_timeout
+        self._costs, self._exit_timeout = costs, exit_timeout
+        self._gangs = ElasticGangs(costs, self._unused_key)
         self._pods: dict[str, tuple[Pod, str]] = {}  # By uid.
         self._claims: dict[str, ResourceClaim] = {}  # By key.
         self._tied: dict[Hashable, list[str]] = {}  # The uids of pods, by their gang or by a claim's key.
-        self._key_of: dict[str, str] = {}  # A workload's key, by a pod's uid or a claim's key.
         self._by_namespace: dict[str, dict[str, None]] = {}
         self._by_decision: dict[str, set[str]] = {}  # The keys of claims, by the decision on their receipts.
         self._evicting: dict[str, float] = {}
         self._completed: set[str] = set()
         self._stranded: set[str] = set()
         self._unpriced: set[str] = set()
-        self._daemons: set[str] = set()
         self._moving: OrderedDict[str, None] = OrderedDict()
         self._stale: OrderedDict[str, None] = OrderedDict()
 
@@ -81,13 +79,15 @@ class AdmittedWorkloads:
             or facts_of(*old) != facts_of(pod, node)
             or not same_pod_options(old[0], pod)
         ):
-            self._retie(uid, old[0] if old else None, pod)
+            self._retie(uid, set(self._ties(old[0]) if old else ()), set(self._ties(pod)))
+        elif pod.spec.node_name != old[0].spec.node_name and self._is_in_elastic_gang(uid):
+            self._stale[uid] = None  # Until it was bound, it was the first to go.
         elif (workload := self.of_pod(pod)) and len(workload.running.pods) == 1:
             workload.running.pods = (self._pods[uid],)  # Or else every pod would be in memory twice.
 
     def remove_pod(self, uid: str, *, completed: bool = False) -> None:
         if old := self._pods.pop(uid, None):
-            self._retie(uid, old[0], None)
+            self._retie(uid, set(self._ties(old[0])), set())
             if self._evicting.pop(uid, None) is None and completed:
                 self._completed.add(uid)
 
@@ -113,12 +113,20 @@ class AdmittedWorkloads:
 
     def mark_evicting(self, pod: Pod, now: float | None, max_grace_period: float | None = None) -> None:
         """Counts a pod as terminating from `now`, ahead of its eviction. None takes that back."""
-        uid = pod.metadata.uid
-        self._evicting.pop(uid, None)
-        if uid in self._pods:
-            self._stale[uid] = None
+        if placed := self._pods.get(uid := pod.metadata.uid):
+            before = set(self._ties(placed[0]))
+            self._evicting.pop(uid, None)
             if now is not None:
                 self._evicting[uid] = now + grace_period(pod, max_grace_period)
+            self._retie(uid, before, set(self._ties(placed[0])))
+
+    def set_minimum(self, gang: GangId, minimum: Minimum | None) -> None:
+        """Notes how many members a gang needs. None forgets that, and keeps the gang whole."""
+        minimums = self._gangs.minimums
+        if minimums.pop(gang, None) != minimum:
+            self._stale.update(dict.fromkeys(self._tied.get((gang, Stage.STAYING), [])[:1]))
+        if minimum:
+            minimums[gang] = minimum
 
     def set_stranded(self, uids: set[str]) -> bool:
         """Sets the pods that are stuck on dead nodes, and returns whether any is new.
@@ -142,9 +150,7 @@ class AdmittedWorkloads:
         for namespace in self._by_namespace:
             if not self._usage.follows(namespace):  # It was deleted before its pods.
                 self.move(namespace)
-        for key in self._daemons:
-            self._remove_from_nodes(self.by_key[key])
-            self._add_to_nodes(self.by_key[key])
+        self._index_daemons_again()
 
     def claim(self, key: str) -> ResourceClaim | None:
         return self._claims.get(key)
@@ -152,27 +158,17 @@ class AdmittedWorkloads:
     def claims_of_decision(self, decision_id: str) -> list[ResourceClaim]:
         return [self._claims[key] for key in self._by_decision.get(decision_id, ())]
 
-    def claims_on(self, node: str) -> list[ResourceClaim]:
-        found = {*self.on_node.get(node, ()), *(self.by_key[key].running for key in self._daemons)}
-        claims = (claim for each in sorted(found, key=lambda each: each.key) for claim in each.claims)
-        return [
-            each for each in claims if each.status.allocation and each.status.allocation.node_name == node
-        ]
-
     def is_evicting(self, pod: Pod) -> bool:
         return pod.metadata.uid in self._evicting
 
-    def of_pod(self, pod: Pod) -> AdmittedWorkload | None:
-        return self.by_key.get(self._key_of.get(pod.metadata.uid, ""))
-
     def of_gang(self, gang: GangId) -> AdmittedWorkload | None:
-        members = self._tied.get((gang, True))
-        return self.by_key.get(self._key_of.get(members[0], "")) if members else None
+        """Returns the members that stay, elastic or not, as one workload."""
+        members = self._tied.get((gang, Stage.STAYING))
+        return self._whole_with(members[0]) if members else None
 
-    def of_claim(self, claim: ResourceClaim) -> AdmittedWorkload | None:
-        """Returns the claim's workload, as the queue that the claim is charged to sees it."""
-        found = self.by_key.get(self._key_of.get(claim.key, ""))
-        return found and next((p for p in found.others if claim.metadata.uid in p.charged.claims), found)
+    def needed_of(self, gang: GangId, pods: Sequence[Pod]) -> list[Pod]:
+        """Returns those of these pods that would not be elastic if they joined the gang in this order."""
+        return self._gangs.needed_of(whole, pods) if pods and (whole := self.of_gang(gang)) else list(pods)
 
     def gone_by_if_evicted(
         self, workload: AdmittedWorkload, now: float, max_grace_period: float | None
@@ -183,7 +179,12 @@ class AdmittedWorkloads:
         )
         return max(ends, default=now) + self._exit_timeout
 
-    def step(self, now: float, new_key: str = "") -> list[WorkloadChange] | None:
+    def next_timeout(self, now: float, among: Iterable[str] | None = None) -> float:
+        """Returns when the next terminating workload is given up on, of all or of those with these keys."""
+        found = self.terminating.values() if among is None else filter(None, map(self.terminating.get, among))
+        return min((each.gone_by for each in found if each.gone_by and each.gone_by > now), default=math.inf)
+
+    def step(self, now: float, new_key: str = "") -> Step | None:
         """Works in one change, or returns None if there is none. A workload that is new gets `new_key`.
 
         A workload keeps its key for as long as it runs.
@@ -195,9 +196,17 @@ class AdmittedWorkloads:
             return None
         old, groups = self._gather(next(iter(self._stale)))
         ended, new = dict(old), []
-        for group in sorted(groups, key=lambda group: -sum(part in self._pods for part in group)):
-            origins = (old[self._key_of[part]] for part in group if part in self._key_of)
-            origin = min(origins, key=lambda each: (not each.running.pods, each.started), default=None)
+        # A gang that shrinks keeps its key, however few of its members stay.
+        shrinks = any(key in self.elastic_gangs for key in old)
+        groups.sort(key=lambda group: -sum(part in self._pods for part in group))
+        for group in (
+            sorted(groups, key=lambda group: not any(map(self._stays, group))) if shrinks else groups
+        ):
+            origin = min(
+                filter(None, map(self._whole_with, group)),
+                key=lambda each: (not each.running.pods, each.started, each.gone_by is not None),
+                default=None,
+            )
             before = ended.pop(origin.key, None) if origin else None
             if before:
                 key = before.key
@@ -206,26 +215,46 @@ class AdmittedWorkloads:
             else:
                 key = self._unused_key(min(group))
             new.append((before, self._admitted(key, group, origin, now)))
-        for workload in old.values():
-            self._unindex(workload)
-        for _, workload in new:
-            self._index(workload)
-        return [
-            WorkloadChange(
-                was, is_now, bool(was and any(p.metadata.uid in self._completed for p in was.pods))
-            )
-            for was, is_now in [*((each, None) for each in ended.values()), *new]
-        ]
+        return self._replace([*((each, None) for each in ended.values()), *new])
 
-    def _recharge(self, key: str) -> list[WorkloadChange]:
-        if (old := self.by_key.get(key)) is None:
-            return []
+    def _recharge(self, key: str) -> Step:
+        if key not in self.by_key or self.by_key[key].elastic:
+            return Step()
+        old = self.whole(self.by_key[key])
         new = self._charged(old, [part.charged for part in old.parts])
         if [part.charged.queue for part in new.parts] == [part.charged.queue for part in old.parts]:
-            return []
-        self._unindex(old)
-        self._index(new)
-        return [WorkloadChange(old, new)]
+            return Step()
+        return self._replace([(old, new)])
+
+    def _replace(self, wholes: Sequence[tuple[AdmittedWorkload | None, AdmittedWorkload | None]]) -> Step:
+        """Puts each new workload in place of the old. An elastic member that is unchanged is left alone."""
+        old, new = [each for each, _ in wholes if each], [each for _, each in wholes if each]
+        before = self._indexed_as(old)
+        gangs = {each.key: self.elastic_gangs.pop(each.key, None) for each in old}
+        for whole in old:
+            self._unpriced.discard(whole.key)
+            del self._by_namespace[whole.namespace][whole.key]
+            if not self._by_namespace[whole.namespace]:
+                del self._by_namespace[whole.namespace]
+        for whole in new:
+            self._by_namespace.setdefault(whole.namespace, {})[whole.key] = None
+            if any(UNKNOWN_PRODUCT in part.charged.usage for part in whole.parts):
+                self._unpriced.add(whole.key)
+            try:
+                if gang := self._gangs.divide(whole, gangs.get(whole.key)):
+                    self.elastic_gangs[whole.key] = gang
+            except Exception as error:
+                self.errors.append((name_of(whole.running), error))
+        after = self._indexed_as(new)
+        changes = [WorkloadChange(each, None) for key, each in before.items() if key not in after]
+        changes += [WorkloadChange(before.get(k), e) for k, e in after.items() if e is not before.get(k)]
+        for each in filter(None, (change.old for change in changes)):
+            self._unindex(each)
+        for each in filter(None, (change.new for change in changes)):
+            self._index(each)
+        return Step(
+            changes, [WorkloadChange(was, is_now, self._has_completed(was)) for was, is_now in wholes]
+        )
 
     def _gather(self, start: str) -> tuple[dict[str, AdmittedWorkload], list[list[str]]]:
         """Returns the workloads that a change touches, and the groups that their pods and claims now form."""
@@ -238,10 +267,10 @@ class AdmittedWorkloads:
             group = [first]
             for part in group:  # It grows as it goes.
                 self._stale.pop(part, None)
-                if (key := self._key_of.get(part)) and key not in old:
-                    old[key] = self.by_key[key]
-                    due += parts_of(old[key].running)
-                for tie in ties_of(self._pods[part][0]) if part in self._pods else (part,):
+                if (whole := self._whole_with(part)) and whole.key not in old:
+                    old[whole.key] = whole
+                    due += parts_of(whole.running)
+                for tie in self._ties(self._pods[part][0]) if part in self._pods else (part,):
                     found = [tie] if isinstance(tie, str) and tie in self._claims else []
                     if (None, tie) not in seen and (found or not isinstance(tie, str)):
                         seen.add((None, tie))
@@ -253,8 +282,9 @@ class AdmittedWorkloads:
         return old, groups
 
     def _unused_key(self, part: str) -> str:
+        """Takes an elastic member's key for unused, since that is made from one of its own parts."""
         key = f"with {part}"
-        while key in self.by_key:
+        while key in self.by_key and not self.by_key[key].elastic:
             key += "'"
         return key
 
@@ -309,62 +339,15 @@ class AdmittedWorkloads:
         deleted, evicted = pod.metadata.deletion_timestamp, self._evicting.get(pod.metadata.uid)
         return min(parse_instant(deleted), evicted or math.inf) if deleted else evicted
 
-    def _index(self, workload: AdmittedWorkload) -> None:
-        key = workload.key
-        self.by_key[key] = workload
-        self._by_namespace.setdefault(workload.namespace, {})[key] = None
-        self._key_of.update(dict.fromkeys(parts_of(workload.running), key))
-        self._count(workload, 1)
-        self._add_to_nodes(workload)
-        for part in workload.parts:
-            self.by_queue[part.charged.queue][part] = None
-            if UNKNOWN_PRODUCT in part.charged.usage:
-                self._unpriced.add(key)
-        if workload.gone_by is not None:
-            self.terminating[key] = workload
-        if workload.is_daemon and workload.charged.usage:
-            self._daemons.add(key)
+    def _stays(self, part: str) -> bool:
+        placed = self._pods.get(part)
+        return bool(placed and not (placed[0].metadata.deletion_timestamp or part in self._evicting))
 
-    def _unindex(self, workload: AdmittedWorkload) -> None:
-        key = workload.key
-        del self.by_key[key], self._by_namespace[workload.namespace][key]
-        if not self._by_namespace[workload.namespace]:
-            del self._by_namespace[workload.namespace]
-        for name in parts_of(workload.running):
-            del self._key_of[name]
-        self._count(workload, -1)
-        self._remove_from_nodes(workload)
-        for part in workload.parts:
-            del self.by_queue[part.charged.queue][part]
-            if not self.by_queue[part.charged.queue]:
-                del self.by_queue[part.charged.queue]
-                self.gpu_priorities.pop(part.charged.queue, None)
-        self.terminating.pop(key, None)
-        self._unpriced.discard(key)
-        self._daemons.discard(key)
+    def _has_completed(self, workload: AdmittedWorkload | None) -> bool:
+        return bool(workload and any(pod.metadata.uid in self._completed for pod in workload.pods))
 
-    def _count(self, workload: AdmittedWorkload, times: int) -> None:
-        counters = [self.priorities]
-        for part in workload.parts:
-            self._usage.add(part.charged, times)
-            if workload.running.claims:
-                counters.append(self.gpu_priorities[part.charged.queue])
-        for counter in counters:
-            counter[workload.priority] += times
-            if not counter[workload.priority]:
-                del counter[workload.priority]
-
-    def _add_to_nodes(self, workload: AdmittedWorkload) -> None:
-        """Leaves a daemon out unless a guarantee may need its GPUs, since anyone can name such an owner."""
-        if not workload.is_daemon or (workload.charged.usage and self._usage.tree.has_guarantees):
-            for node in nodes_of(workload.running):
-                self.on_node[node].add(workload.running)
-
-    def _remove_from_nodes(self, workload: AdmittedWorkload) -> None:
-        for node in nodes_of(workload.running):
-            self.on_node[node].discard(workload.running)
-            if not self.on_node[node]:
-                del self.on_node[node]
+    def _is_in_elastic_gang(self, uid: str) -> bool:
+        return (whole := self._whole_with(uid)) is not None and whole.key in self.elastic_gangs
 
     def _index_decision(self, old: ResourceClaim | None, new: ResourceClaim | None) -> None:
         if old and (receipt := receipt_of(old)) and receipt.decision_id:
@@ -374,9 +357,11 @@ class AdmittedWorkloads:
         if new and (receipt := receipt_of(new)) and receipt.decision_id:
             self._by_decision.setdefault(receipt.decision_id, set()).add(new.key)
 
-    def _retie(self, uid: str, old: Pod | None, new: Pod | None) -> None:
+    def _ties(self, pod: Pod) -> Iterator[Hashable]:
+        return ties_of(pod, is_evicting=self.is_evicting(pod))
+
+    def _retie(self, uid: str, before: set[Hashable], after: set[Hashable]) -> None:
         self._stale[uid] = None
-        before, after = (set(ties_of(pod)) if pod else set() for pod in (old, new))
         for tie in before - after:
             self._tied[tie].remove(uid)
             if not self._tied[tie]:

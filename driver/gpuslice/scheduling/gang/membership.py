@@ -9,6 +9,7 @@ from gpuslice.api.core import Pod
 from gpuslice.api.meta import Object
 from gpuslice.api.owners import deployment_of, is_rolling_out, revision_of
 from gpuslice.api.resource import ResourceClaim
+from gpuslice.api.roles import index_of, role_of
 from gpuslice.scheduling.workload import Member
 
 T = TypeVar("T")
@@ -45,19 +46,27 @@ class GangStatus:
         return max(0, self.size - len(self.scheduled) - self.succeeded)
 
     @property
+    def needed(self) -> int:
+        """Returns how many members must start together. Once it runs, only those up to `min_size` must."""
+        if self.runs_without:
+            return 0
+        has_started = any(pod.spec.node_name and pod.spec.resource_claims for pod in self.scheduled)
+        return max(min(self.lacking, 1), self.lacking - (self.size - self.min_size) * has_started)
+
+    @property
     def missing(self) -> int:
         """Returns how many members must still become ready before any is placed."""
-        return 0 if self.runs_without else max(0, self.lacking - len(self.ready))
+        return max(0, self.needed - len(self.ready))
 
     @property
     def together(self) -> bool:
         """Returns whether the next members are placed all together or not at all."""
-        return bool(self.lacking) and not self.runs_without
+        return bool(self.needed)
 
     def batches(self) -> list[Sequence[Member]]:
-        """Returns all lacking members as one batch, or none. If it needs none, each goes alone."""
+        """Returns the members that it needs as one batch, or none. If it needs none, each goes alone."""
         if self.together:
-            return [] if self.missing else [self._one_revision()[: self.lacking]]
+            return [] if self.missing else [self._one_revision()[: self.needed]]
         return [[each] for each in self.ready]
 
     def _one_revision(self) -> Sequence[Member]:
@@ -68,7 +77,7 @@ class GangStatus:
         revisions: defaultdict[str, list[Member]] = defaultdict(list)
         for each in self.ready:
             revisions[revision_of(each.pod)].append(each)
-        enough = (members for members in revisions.values() if len(members) >= self.lacking)
+        enough = (members for members in revisions.values() if len(members) >= self.needed)
         return max(enough, key=lambda members: members[0].created, default=self.ready)
 
 
@@ -93,10 +102,11 @@ def gang_status(
             return True
         return since is not None and (pod.metadata.creation_timestamp or "") >= since
 
-    def order(each: Member) -> tuple[bool, bool, float, int, str]:
-        """Puts first the members that an earlier decision reached, then a launcher, which all others need."""
-        name = each.pod.metadata.name
-        return not _is_reached(each), bool(each.claims), each.created, len(name), name
+    def order(each: Member) -> tuple[object, ...]:
+        """Puts first the members that an earlier decision reached, then those that all others need."""
+        pod, name = each.pod, each.pod.metadata.name
+        place = role_of(pod), index_of(pod), each.created, len(name), name
+        return not _is_reached(each), bool(each.claims), *place
 
     done, bound = sum(map(counts, succeeded)), sum(bool(pod.spec.node_name) for pod in scheduled)
     min_size = min(size, min_size or size)

@@ -17,13 +17,15 @@ SortKey = tuple[float, float, tuple[float, int], QueueEntry]
 # Finding a reservation is costly, and every later attempt pays for it.
 _MAX_LANES = 4
 _MAX_IN_A_QUEUE = 3
+_AFTER_ALL_PRIORITIES = 2**33
 _LACKS_ROOM = (Code.NO_ROOM, Code.RESERVED)
 
 
 def sort_key(entry: QueueEntry, policy: OrderingPolicy) -> SortKey:
-    """Returns a key that sorts the workloads of one lane."""
+    """Returns a key that sorts the workloads of one lane. Elastic members come last."""
     workload = entry.workload
-    return -math.inf if workload.bypass else -workload.priority, policy.rank(entry), entry.arrival, entry
+    turn = -math.inf if workload.bypass else _AFTER_ALL_PRIORITIES * workload.elastic - workload.priority
+    return turn, policy.rank(entry), entry.arrival, entry
 
 
 class BackfillCycle:
@@ -94,6 +96,8 @@ class BackfillCycle:
         overdue or the first has waited very long, since that may be waiting for pods that will never end.
         """
         workload = entry.workload
+        if workload.elastic:
+            return ()
         if (last := self._last_in_lane.get((workload.queue, self._policy.lane(workload)))) is None:
             allowed = len(self._last_in_lane) < _MAX_LANES
         else:
@@ -147,6 +151,8 @@ class BackfillCycle:
             if (lane := (workload.queue, policy.lane(workload))) in self._last_in_lane:
                 self._nested.append(workload)
             self._last_in_lane[lane] = reservation
+        if workload.elastic:  # It holds up no one, whatever the policy.
+            code = Code.INADMISSIBLE
         if policy.strict and code is not Code.INADMISSIBLE:
             self._reserve_quota(workload, -math.inf)  # Nothing ends by then, so nothing passes it.
             del self._queues[workload.queue]
@@ -166,7 +172,8 @@ class BackfillCycle:
                 for batch in batches.values():
                     entry = batch.entries[0]
                     place = -entry.workload.priority, entry.arrival, entry.workload
-                    if (known := first.get(entry.workload.queue)) is None or place < known:
+                    known = first.get(entry.workload.queue)
+                    if not entry.workload.elastic and (known is None or place < known):
                         first[entry.workload.queue] = place
         nested = (each for each in self._nested if each.key in self._batches.entries)
         return [*(workload for _, _, workload in first.values()), *nested]

@@ -8,7 +8,7 @@ from gpuslice.scheduling.decision import Reservation
 from gpuslice.scheduling.prediction.run_times import RunTimes
 from gpuslice.scheduling.queue.pending import Batches, QueueEntry
 from gpuslice.scheduling.queue.turns import allowance, is_evictable
-from gpuslice.scheduling.workload import Workload
+from gpuslice.scheduling.workload import Workload, yields_to
 
 ANYONE = "*"
 """Stands among the namespaces' margins for the one that applies to all work that could not be evicted."""
@@ -69,12 +69,19 @@ class Lending:
         self._is_firm: dict[Reservation, bool] = {}
 
     def allows(self, entry: QueueEntry, reservation: Reservation) -> bool:
-        """Trusts a prediction only if the workload could be evicted, or the room might be idle for ever."""
+        """Trusts a prediction only if the workload could be evicted, or the room might be idle for ever.
+
+        An elastic member needs none, and may use just the room of a workload that can evict it at any time.
+        """
+        if (workload := entry.workload).elastic:
+            owner = owner_of(reservation)
+            return (
+                owner.queue == workload.queue and yields_to(workload, owner) and self._preempts(reservation)
+            )
         seconds, gap = entry.batch.estimate.mean, reservation.expected_start - self._now
         if seconds > gap:
             return False
-        workload, owner = entry.workload, owner_of(reservation)
-        deadline = workload.features.deadline or math.inf
+        owner, deadline = owner_of(reservation), workload.features.deadline or math.inf
         if gap == math.inf:
             return True
         if not self._could_be_evicted(workload, reservation) and self._waits_for_jobs(reservation):
@@ -82,10 +89,12 @@ class Lending:
         return min(deadline, seconds * self._penalties.margin(workload, owner)) <= gap
 
     def _could_be_evicted(self, workload: Workload, reservation: Reservation) -> bool:
-        owner = owner_of(reservation)
+        return self._preempts(reservation) and is_evictable(workload, owner_of(reservation))
+
+    def _preempts(self, reservation: Reservation) -> bool:
         if reservation not in self._may_preempt:  # It reads every member of a gang.
-            self._may_preempt[reservation] = owner.may_preempt
-        return self._may_preempt[reservation] and is_evictable(workload, owner)
+            self._may_preempt[reservation] = owner_of(reservation).may_preempt
+        return self._may_preempt[reservation]
 
     def _waits_for_jobs(self, reservation: Reservation) -> bool:
         """Returns whether all that it waits for is batch work, which ends, unlike a notebook."""

@@ -89,7 +89,8 @@ class Queue:
     def add(self, workload: Workload) -> None:
         """Adds a workload, replacing any with the same key. That keeps its place among those of its age."""
         workload = self.places.apply(workload, is_new=not self._forget(workload.key))
-        self._protect_from(workload)
+        if not workload.elastic:
+            self._protect_from(workload)
         self._workloads[workload.key] = workload
         self._hashes[workload.hash] += 1
         if workload.bypass:

@@ -46,6 +46,10 @@ class Quota:
             yield quota
             quota = quota.parent
 
+    def min_run_time_or(self, default: float) -> float:
+        """Returns the minimum run time that this quota or the nearest above it states, if any does."""
+        return next((each.min_run_time for each in self.lineage() if each.min_run_time is not None), default)
+
     def borrowed(self, usage: Usage) -> int:
         """Returns how much of this usage the guarantee does not cover."""
         left, beyond = dict(self.by_model), 0
