@@ -176,6 +176,11 @@ def test_topology(tenant):
     assert len({tenant.get("pod", pod)["spec"]["nodeName"] for pod in running(tenant, 2)}) == 1
 
 
+def test_elastic_job(tenant):
+    apply(tenant, "elastic-job")
+    assert len({seen_by(tenant, pod)[0]["uuid"] for pod in running(tenant, 4)}) == 4
+
+
 class TestWholeGpus:
     """The first three take all four A100s."""
 

@@ -2,6 +2,7 @@
 
 import pytest
 
+from gpuslice.api.pod_options import gang_of
 from gpuslice.scheduling.reasons import Reason
 from tests.controller.offline import Evicted, Offline
 
@@ -118,6 +119,56 @@ def test_an_elastic_gang_starts_whole_but_takes_successors_singly_and_outlasts_t
     world.add("g-3", gang="g", gang_size=3)
     assert world.queued() == [["g-3"]]
     assert world.wait(900) == []
+
+
+def elastic_members(world):
+    world.sync()
+    gangs = world.cache.workloads.elastic_gangs.values()
+    return [[pod.metadata.name for pod in each.pods] for gang in gangs for each in gang.elastic]
+
+
+def test_room_is_kept_only_for_the_members_that_a_gang_needs_and_only_those_start_together():
+    world = gang(4, gang_size=4, gang_min_size=2)
+    name, options = gang_of(world.informers.pods.objects["team/g-0"]), {"gang": "g", "gang_size": 4}
+    for lost in ("g-3", "g-2"):
+        world.end(lost)
+        world.add(f"next-{lost}", **options)
+    world.sync()
+    world.fail_over()
+    assert not world.cache.reservations.of(name)
+    assert [(each.elastic, each.bypass) for each in world.leader.queue.pending()] == [(True, None)] * 2
+
+    world.end("g-1")
+    assert world.queued() == [["next-g-3"]]
+    assert [len(world.cache.reservations.of(name)), world.leader.queue.pending()[0].elastic] == [1, False]
+    assert "has 2 members again" in world.told("next-g-2")
+
+
+def test_a_waiting_member_stops_being_elastic_when_the_minimum_is_raised():
+    world = gang(gang_size=2)
+    world.add("g-3", gang="g", gang_size=2)
+    assert (elastic_members(world), world.leader.queue.pending()[0].elastic) == ([["g-2"]], True)
+    world.add("g-4", gang="g", gang_size=2, gang_min_size=9)
+    assert elastic_members(world) == []
+    assert not any(each.elastic for each in world.leader.queue.pending())
+
+
+def test_members_that_share_a_claim_are_elastic_together_or_not_at_all():
+    world = gang(2, gang_size=2)
+    world.add("g-2", "a2", gang="g", gang_size=2)
+    world.add("g-3", "a2", claim="g-2", gang="g", gang_size=2)
+    assert elastic_members(world) == [["g-2", "g-3"]]
+    world.end("g-0")
+    assert elastic_members(world) == [["g-1"]]
+
+
+def test_a_gang_whose_size_cannot_be_read_is_not_shrunk_and_one_that_has_gone_is_forgotten():
+    assert elastic_members(gang(gang_size=1, runtime="soon")) == []
+    world = gang(gang_size=1)
+    assert elastic_members(world) == [["g-2"], ["g-1"]]
+    for n in range(3):
+        world.end(f"g-{n}")
+    assert (elastic_members(world), world.cache.workloads._gangs.minimums) == ([], {})
 
 
 @pytest.mark.parametrize("owner", ["ReplicaSet", "StatefulSet"])

@@ -169,6 +169,7 @@ class PendingPods:
             old
             and (old.members, old.resumes) == (tuple(members), resumes)
             and _same(old.scheduled, scheduled)
+            and old.elastic == self._cache.replacements.is_elastic(old)
         ):
             self._queue.add(self._cache.describe(key, members, scheduled, resumes=resumes))
 
