@@ -25,6 +25,10 @@ _EVICTIONS: dict[str, tuple[str, str]] = {
         "it was evicted, because it was let ahead of another workload and did not end in time",
         f"{_RECREATED} Declare its run time with {RUNTIME}, so that it starts only where it can finish.",
     ),
+    Reason.GANG_SHRUNK: (
+        "it was evicted, because it was beyond its gang's minimum and another workload needed its room",
+        f"Its successor joins the gang when there is room. If the gang needs it, raise {GANG_MIN_SIZE}.",
+    ),
     Reason.MOVED: (
         "it was evicted to run elsewhere, so that another workload fits",
         f'Its successor has a place reserved. To stay where it is, a pod can set {MOVABLE}: "false".',
