@@ -277,6 +277,26 @@ def test_a_gang_is_evicted_whole(scene, victims, half):
     assert scene.finish() == ({(Kind.HALF_GANG, "gang")} if half else set())
 
 
+@pytest.mark.parametrize(
+    ("victims", "faults"), [("a", set()), ("c", set()), ("bc", {Kind.HALF_GANG, Kind.KILLED})]
+)
+def test_a_gang_may_be_shrunk_to_its_minimum_and_no_further(scene, victims, faults):
+    gang_of_two(scene)
+    scene.allocate("b")
+    scene.create("c", gang=2)
+    scene.allocate("c")
+    for name in "abc":
+        scene.bind(name)
+        scene.report(name)
+    scene.create("other")
+    for name in victims:
+        scene.evict(name, "GangShrunk", "other")
+    scene.bind("other")
+    scene.now += PATIENCE * 0.6
+    scene.delete(*"abc", "other")
+    assert {kind for kind, _ in scene.finish()} == faults
+
+
 def test_a_container_that_was_made_twice_and_ran_once_was_not_killed_until_it_ends(scene):
     scene.create("a")
     scene.report("a", restarts=1, last={"waiting": {}})

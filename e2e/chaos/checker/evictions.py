@@ -19,7 +19,7 @@ from collections.abc import Iterable, Mapping
 from enum import StrEnum
 
 from e2e.chaos.checker.findings import Findings, Kind
-from e2e.chaos.checker.pods import Life
+from e2e.chaos.checker.pods import Life, was_spare
 from e2e.chaos.checker.shares import Quota
 from e2e.chaos.checker.troubles import Troubles
 
@@ -125,6 +125,8 @@ class Evictions:
         elif not notices and self._borrows(victim):
             self.results[Result.IN_VAIN] += 1
             self._findings.add(Kind.IN_VAIN, victim.name, "it was evicted, and for no workload", at)
+        elif "GangShrunk" in notices.values() and was_spare(victim, lives):
+            return
         elif not any(self._yields(victim, why, _members(name, lives, at)) for name, why in notices.items()):
             message = f"it was removed, though nothing had a right to its room: {notices or 'no reason'}"
             self._findings.add(Kind.KILLED, victim.name, message, at, (victim.name, *notices))

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 from e2e.chaos.checker.findings import Findings, Kind
@@ -15,6 +15,8 @@ JOB_LABEL = "chaos.gpuslice.dev/job"
 """Names the Deployment or Job that a pod is made for."""
 NEVER_BOUND = "never-bound"
 """The name of the PersistentVolumeClaim for which there will be no volume."""
+_TOGETHER = 1
+"""Seconds, within which the members of a gang that goes whole are evicted."""
 
 
 @dataclass(eq=False)
@@ -28,6 +30,7 @@ class Life:
     born_gated: bool
     gang: str
     gang_size: int
+    gang_minimum: int
     job: str
     owner: str
     """Its owner's kind, if it has one."""
@@ -79,6 +82,15 @@ def is_stranded(pod: dict) -> bool:
     made = {each["name"] for each in status.get("resourceClaimStatuses", ())}
     waits_for_kubelet = "deletionTimestamp" in meta and spec.get("nodeName") and not meta.get("finalizers")
     return bool(waits_for_kubelet and templated - made)
+
+
+def was_spare(member: Life, lives: Mapping[str, Life]) -> bool:
+    """Its gang had its minimum just after it was evicted."""
+    after = (member.doomed or math.inf) + _TOGETHER
+    peers = (each for each in lives.values() if each.gang == member.gang and each.placed <= after - _TOGETHER)
+    return (
+        bool(member.gang) and sum((each.doomed or math.inf) > after for each in peers) >= member.gang_minimum
+    )
 
 
 class Pods:
@@ -162,6 +174,7 @@ class Pods:
             born_gated=_is_gated(pod),
             gang=labels.get(f"{DRIVER}/gang", ""),
             gang_size=int(labels.get(f"{DRIVER}/gang-size", 0)),
+            gang_minimum=int(labels.get(f"{DRIVER}/gang-min-size") or labels.get(f"{DRIVER}/gang-size", 0)),
             job=labels.get(JOB_LABEL, ""),
             owner=next((each["kind"] for each in meta.get("ownerReferences", ())), ""),
             priority=spec.get("priority", 0),
@@ -223,7 +236,8 @@ class Pods:
             lag = max(each.bound or dissolved for each in members) - min(binds)
             if lag > self._patience / 2:
                 yield f"some members were bound for {lag:.0f} s while others were not", min(binds)
-        if evictions := [each.doomed for each in members if each.evicted and each.doomed]:
+        evicted = (each for each in members if each.evicted and not was_spare(each, self.lives))
+        if evictions := [each.doomed for each in evicted if each.doomed]:
             lag = max((each.doomed or now for each in members if each.bound), default=0) - min(evictions)
             if lag > self._patience / 2:
                 yield f"some members ran on for {lag:.0f} s after another was evicted", min(evictions)
