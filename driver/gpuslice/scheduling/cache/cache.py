@@ -30,7 +30,7 @@ from gpuslice.scheduling.cache.replicas import Replicas
 from gpuslice.scheduling.cache.reservations import Reservations
 from gpuslice.scheduling.cache.runs import RunReports
 from gpuslice.scheduling.cache.unmovable import UnmovableSlices
-from gpuslice.scheduling.cache.workloads import AdmittedWorkloads, Step, WorkloadChange, name_of
+from gpuslice.scheduling.cache.workloads import AdmittedWorkloads, Regrouping, WorkloadChange, name_of
 from gpuslice.scheduling.cluster.cluster import Cluster
 from gpuslice.scheduling.cluster.resources import UNIT
 from gpuslice.scheduling.config import SchedulerConfig
@@ -348,7 +348,7 @@ class Cache:
         for pod in (pod for victim in victims for pod in victim.pods):
             self.workloads.mark_evicting(pod, now, max_grace_period)
 
-    def _follow(self, step: Step) -> None:
+    def _follow(self, step: Regrouping) -> None:
         for changes, follow in ((step.indexed, self._follow_workload), (step.wholes, self._follow_whole)):
             for change in changes:
                 either = change.new or change.old

@@ -38,7 +38,7 @@ class WorkloadChange(NamedTuple):
     """Whether the last of its pods to go ended by itself."""
 
 
-class Step(NamedTuple):
+class Regrouping(NamedTuple):
     """Lists what one change did to the workloads in the index, and to the same with each gang as one."""
 
     indexed: Sequence[WorkloadChange] = ()
@@ -184,7 +184,7 @@ class AdmittedWorkloads(WorkloadIndex):
         found = self.terminating.values() if among is None else filter(None, map(self.terminating.get, among))
         return min((each.gone_by for each in found if each.gone_by and each.gone_by > now), default=math.inf)
 
-    def step(self, now: float, new_key: str = "") -> Step | None:
+    def step(self, now: float, new_key: str = "") -> Regrouping | None:
         """Works in one change, or returns None if there is none. A workload that is new gets `new_key`.
 
         A workload keeps its key for as long as it runs.
@@ -217,16 +217,18 @@ class AdmittedWorkloads(WorkloadIndex):
             new.append((before, self._admitted(key, group, origin, now)))
         return self._replace([*((each, None) for each in ended.values()), *new])
 
-    def _recharge(self, key: str) -> Step:
+    def _recharge(self, key: str) -> Regrouping:
         if key not in self.by_key or self.by_key[key].elastic:
-            return Step()
+            return Regrouping()
         old = self.whole(self.by_key[key])
         new = self._charged(old, [part.charged for part in old.parts])
         if [part.charged.queue for part in new.parts] == [part.charged.queue for part in old.parts]:
-            return Step()
+            return Regrouping()
         return self._replace([(old, new)])
 
-    def _replace(self, wholes: Sequence[tuple[AdmittedWorkload | None, AdmittedWorkload | None]]) -> Step:
+    def _replace(
+        self, wholes: Sequence[tuple[AdmittedWorkload | None, AdmittedWorkload | None]]
+    ) -> Regrouping:
         """Puts each new workload in place of the old. An elastic member that is unchanged is left alone."""
         old, new = [each for each, _ in wholes if each], [each for _, each in wholes if each]
         before = self._indexed_as(old)
@@ -252,7 +254,7 @@ class AdmittedWorkloads(WorkloadIndex):
             self._unindex(each)
         for each in filter(None, (change.new for change in changes)):
             self._index(each)
-        return Step(
+        return Regrouping(
             changes, [WorkloadChange(was, is_now, self._has_completed(was)) for was, is_now in wholes]
         )
 
