@@ -1,21 +1,56 @@
 """Each example in claims/operators, as real pods that are made in its operator's order and with its labels.
 
-The operators themselves are not installed, so their stand-ins make the pods and Jobs. All run side by side.
+The operators themselves are not installed, so their stand-ins make the pods and Jobs. All run side by side
+in one namespace, and share one listing of it, since every kubectl costs a tenth of a second.
 """
 
 import copy
 import json
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from e2e.tenant import IDLE
+from e2e.tenant import IDLE, Tenant
 from e2e.test_examples import namespaces, restrict, running
 from gpuslice.sandbox.image import IMAGE
 from gpuslice.sandbox.processes import wait_for
 from tests.operators import stand_ins as make
 
 KUEUE_GATE = {"name": "kueue.x-k8s.io/admission"}
+
+
+class Listing:
+    """Lists a namespace for many threads, at most once a second. Claims are never older than pods."""
+
+    def __init__(self, tenant):
+        self._tenant, self._lock, self._items, self._stale_at = tenant, threading.Lock(), [], 0
+
+    def of(self, kind):
+        with self._lock:
+            if time.monotonic() >= self._stale_at:
+                self._items = self._tenant.get("events,pods,resourceclaims")
+                self._stale_at = time.monotonic() + 1
+            return [each for each in self._items if f"{each['kind'].lower()}s" == kind]
+
+
+class OneWorkload(Tenant):
+    """Sees only the objects whose names begin with its workload's."""
+
+    def __init__(self, tenant, listing, name):
+        super().__init__(tenant.cluster, tenant.namespace)
+        self._listing, self._prefix = listing, f"{name}-"
+
+    def get(self, kind):
+        return [each for each in self._listing.of(kind) if each["metadata"]["name"].startswith(self._prefix)]
+
+    def event(self, pod, reason):
+        def messages():
+            events = (each for each in self.get("events") if each["involvedObject"]["name"] == pod)
+            return [each["message"] for each in events if each["reason"] == reason]
+
+        return wait_for(messages, f"a {reason} event on {pod}")[-1]
 
 
 def create(tenant, *objects, command=IDLE):
@@ -84,12 +119,12 @@ def leaderworkerset(tenant, made):
     del made["spec"]["leaderWorkerTemplate"]["workerTemplate"]["metadata"]
     late = [make.marked(pod, schedulingGates=[KUEUE_GATE]) for pod in make.lws_group(made, 1)]
     create(tenant, leader)
-    assert "gang " in tenant.event("serve-0", "GangIncomplete")
+    assert "lacks 1 of its 2 members" in tenant.event("serve-0", "GangIncomplete")
     create(tenant, worker)
     for pod in late:
         create(tenant, pod)
         admit(tenant, pod["metadata"]["name"], make.kueue_marks("leaderworkerset-serve-1-1a2b3", 2))
-        tenant.wait_until_ready(pod["metadata"]["name"])
+        wait_for(lambda pod=pod: pod["metadata"]["name"] in tenant.running(), "the second group")
     running(tenant, 4)
     assert on_gpus_of_their_own(tenant, "serve-0") and on_gpus_of_their_own(tenant, "serve-1")
 
@@ -102,7 +137,9 @@ def jobset(tenant, made):
 def trainjob(tenant, runtime, made):
     initializer, nodes = make.jobset_jobs(make.trainer_jobset(runtime, made))
     create(tenant, initializer, command=["true"])
-    tenant.kubectl("wait", "--for=condition=Complete", "job", initializer["metadata"]["name"], "--timeout=2m")
+    wait_for(
+        lambda: any(pod["status"]["phase"] == "Succeeded" for pod in tenant.get("pods")), "the initializer"
+    )
     create(tenant, nodes)
     running(tenant, 2)
     assert on_gpus_of_their_own(tenant)
@@ -154,17 +191,19 @@ EXAMPLES = sorted({path.stem for path in make.EXAMPLES.iterdir()} - {"podgroup"}
 
 @pytest.fixture(scope="module")
 def outcomes(cluster):
-    def play(name, tenant):
-        template, *objects = make.example(name)
+    examples = {name: make.example(name) for name in EXAMPLES}
+    with namespaces(cluster, ["operators"]) as tenants:
+        tenant, listing = tenants["operators"], Listing(tenants["operators"])
         restrict(tenant)
-        tenant.apply(template)
-        try:
-            globals()[name.replace("-", "_")](tenant, *objects)
-        finally:
-            tenant.kubectl("delete", "statefulsets", "--all", "--wait=false")
+        tenant.apply(*(template for template, *_ in examples.values()))
 
-    with namespaces(cluster, EXAMPLES) as tenants, ThreadPoolExecutor(len(tenants)) as pool:
-        yield {name: pool.submit(play, name, tenant) for name, tenant in tenants.items()}
+        def play(name, objects):
+            own = OneWorkload(tenant, listing, objects[-1]["metadata"]["name"])
+            globals()[name.replace("-", "_")](own, *objects)
+
+        with ThreadPoolExecutor(len(examples)) as pool:
+            yield {name: pool.submit(play, name, objects) for name, (_, *objects) in examples.items()}
+        tenant.kubectl("delete", "statefulsets", "--all", "--wait=false")
 
 
 @pytest.mark.parametrize("example", EXAMPLES)

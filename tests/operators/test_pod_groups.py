@@ -4,6 +4,7 @@ import asyncio
 from types import SimpleNamespace
 
 import pytest
+from msgspec.structs import replace
 
 from gpuslice.api.core import Pod
 from gpuslice.api.decode import convert
@@ -69,6 +70,17 @@ def test_pods_wait_for_their_group_to_be_made(world):
 def test_under_the_policy_basic_each_pod_is_a_workload_of_its_own(world):
     world.create(group("x"), *members("x", *range(5)))
     assert world.gangs() == [[f"x-{n}"] for n in range(4)]
+
+
+@pytest.mark.parametrize("least", [None, 2], ids=["basic", "gang"])
+def test_its_pods_stay_in_one_domain_of_its_topology_key(least):
+    world = Played("ab")
+    for name, node in list(world.informers.nodes.objects.items()):
+        world._put("nodes", replace(node, metadata=replace(node.metadata, labels={"example.com/rack": name})))
+    world.create(manifests.template("gpu", manifests.request()), *members("x", *range(5)))
+    world.create(group("x", least, schedulingConstraints={"topology": [{"key": "example.com/rack"}]}))
+    assert len(world.running()) == 4
+    assert len({each["pool"] for each in world.results(*world.running())}) == 1
 
 
 def test_a_member_with_no_claim_counts_and_is_left_to_kube_scheduler(world):

@@ -54,14 +54,30 @@ class SchedulingPolicy(Struct, frozen=True, kw_only=True):
     """None under the policy `basic`, which has each pod scheduled by itself."""
 
 
+class TopologyConstraint(Struct, frozen=True, kw_only=True):
+    key: str = ""
+
+
+class SchedulingConstraints(Struct, frozen=True, kw_only=True):
+    topology: tuple[TopologyConstraint, ...] = ()
+
+
 class PodGroupSpec(Struct, frozen=True, kw_only=True):
     min_member: int = 1
     scheduling_policy: SchedulingPolicy | None = None
     """Only Kubernetes' own kind has it, in place of `min_member`."""
+    scheduling_constraints: SchedulingConstraints = SchedulingConstraints()
+
+    @property
+    def required_level(self) -> str:
+        """Returns the node label of which all its pods must have one value, if there is one."""
+        return next((each.key for each in self.scheduling_constraints.topology), "")
 
     @property
     def is_gang(self) -> bool:
-        return self.scheduling_policy is None or self.scheduling_policy.gang is not None
+        """Returns whether its pods are placed with regard to each other, if only to share a domain."""
+        policy = self.scheduling_policy
+        return policy is None or policy.gang is not None or bool(self.required_level)
 
     @property
     def size(self) -> int:

@@ -295,7 +295,8 @@ class EventHandlers:
     def _pod_groups(self, api: GangApi) -> Handler:
         def changed(old: Any, new: Any) -> None:
             group: Object = new or old
-            self._work.add(Work.GANG, GangId(group.metadata.namespace, group.metadata.name, api))
+            if not (old and new and old.spec == new.spec):
+                self.gangs.pod_group_changed(GangId(group.metadata.namespace, group.metadata.name, api))
 
         return changed
 

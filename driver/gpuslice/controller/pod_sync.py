@@ -15,7 +15,7 @@ from gpuslice.api.gates import is_gated, is_held_by_others
 from gpuslice.api.names import CONVERTED, DRIVER, MANAGED, RANK_WEIGHTS, TOTAL_COMPUTE
 from gpuslice.api.owners import is_replaced
 from gpuslice.api.ownership import Owner, owner_of_claim, owners_by_class
-from gpuslice.api.pod_options import GangApi, gang_of, has_gang_options, read_pod_options
+from gpuslice.api.pod_options import GangApi, GangId, gang_of, has_gang_options, read_pod_options
 from gpuslice.api.ranks import Ranks, cpu_limit_warning, cpu_request, read_ranks
 from gpuslice.api.resource import ResourceClaim
 from gpuslice.api.stuck_pods import was_deleted_before_its_claim
@@ -194,6 +194,9 @@ class PodSyncer:
         if ours and not state.observed:
             state.observed = True
             observe(self.cache.cluster, pod, ours)
+        if name := pod.spec.scheduling_group.pod_group_name:
+            group = self.informers.pod_group(GangId(pod.metadata.namespace, name, GangApi.KUBERNETES))
+            options = replace(options, required_level=group.spec.required_level if group else "")
         may_move = state.binding.excluded and not pod.spec.node_name
         excluded = frozenset(state.binding.excluded_nodes(self.clock.now()) if may_move else ())
         return Member(pod, ours, claims.foreign, state.created, excluded, options, queue)

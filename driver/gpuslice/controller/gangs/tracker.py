@@ -90,6 +90,12 @@ class GangTracker:
                     del self._succeeded[gang]
                 self._work.add(Work.GANG, gang)
 
+    def pod_group_changed(self, name: GangId) -> None:
+        if gang := self._gangs.get(name):
+            for pod in gang.members.values():  # Each takes its required level from the PodGroup.
+                self._pods.wake(pod)
+            self._work.add(Work.GANG, name)
+
     def resource_quota_changed(self, namespace: str) -> None:
         for gang in self._gangs.values():
             if gang.id.namespace == namespace and len(gang.scheduled) < len(gang.members):
@@ -221,7 +227,8 @@ class GangTracker:
     ) -> Sequence[Member]:
         """Notes how many more members are to come, so that the gang gets a domain in which it can grow."""
         first, followers = batch[0], max(len(gang.members) - len(gang.scheduled), count.lacking) - len(batch)
-        if first.followers != followers and any(has_topology(each.pod) for each in batch):
+        has_level = first.options.required_level or any(has_topology(each.pod) for each in batch)
+        if first.followers != followers and has_level:
             first = self._pods.states[first.pod.key].member = replace(first, followers=followers)
         return [first, *batch[1:]]
 
@@ -230,7 +237,8 @@ class GangTracker:
         if count.together and batches:
             batches = [self._with_followers(gang, count, batches[0])]
         # Volcano makes a group of one of any Deployment, whose replicas may well share a GPU.
-        stays_together = count.size > 1 or any(map(requires_topology, count.scheduled))
+        has_level = any(each.options.required_level for each in count.ready)
+        stays_together = count.size > 1 or has_level or any(map(requires_topology, count.scheduled))
         scheduled = count.scheduled if stays_together else ()
         most = MAX_EXTRAS_QUEUED if scheduled else len(batches)
         queued = {gang.id if count.together else b[0].pod.key: b for b in batches[:most]}
