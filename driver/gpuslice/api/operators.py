@@ -1,7 +1,7 @@
 """Lists the operators whose pods gpuslice can group and rank. To add one, add a row to `OPERATORS`.
 
 Everything is read from the pod alone, so that the webhook, the controller and the commands agree, and need
-no rights to the operators' own kinds.
+no rights to the operators' own kinds. `roles` and `topology` list the labels that name a pod's role.
 """
 
 from collections.abc import Callable
