@@ -6,6 +6,7 @@ process. One day is archived hour by hour, and then stands for each of the other
 
 import argparse
 import asyncio
+import gc
 import json
 import subprocess
 import sys
@@ -76,7 +77,7 @@ async def _turns() -> AsyncIterator[list[float]]:
     async def watch() -> None:
         while True:
             before = time.thread_time()
-            await asyncio.sleep(0.001)
+            await asyncio.sleep(0.002)
             gaps.append(time.thread_time() - before)
 
     async with asyncio.TaskGroup() as tasks:
@@ -114,15 +115,18 @@ async def _leader(report: Report, plane: ControlPlane) -> None:
             leader = Leader(client, "term", chart.NAMESPACE, SchedulerConfig(), Predictor(), Clock(), config)
             await _fill(client, leader)
             writes, sizes = _count_writes(client)
-            async with _turns() as gaps, asyncio.TaskGroup() as tasks:
+            async with asyncio.TaskGroup() as tasks:
                 work = [tasks.create_task(each) for each in (leader.accountant.run(), _churn(leader))]
-                await asyncio.sleep(2 * config.interval)  # The first rounds create every object.
+                while writes["namespaces"] < NAMESPACES:  # The first round creates every object.
+                    await asyncio.sleep(1)
+                gc.collect()
                 writes.clear()
                 sizes.clear()
-                cpu, seconds, oldest = time.process_time(), _ROUNDS * config.interval, 0.0
-                for _ in range(int(seconds)):
-                    await asyncio.sleep(1)
-                    oldest = max(oldest, time.time() - leader.accountant.saved_through / 1000)
+                cpu, began, oldest = time.process_time(), time.monotonic(), 0.0
+                async with _turns() as gaps:
+                    while (seconds := time.monotonic() - began) < _ROUNDS * config.interval:
+                        await asyncio.sleep(1)
+                        oldest = max(oldest, time.time() - leader.accountant.saved_through / 1000)
                 cpu = time.process_time() - cpu
                 for task in work:
                     task.cancel()
@@ -138,6 +142,7 @@ async def _leader(report: Report, plane: ControlPlane) -> None:
     report.add("Oldest stored figure", f"{oldest:.0f} s", "", "60 s", oldest <= 60)
     report.add("The leader's CPU for usage", f"{cpu / seconds:.0%} of a core")
     _add_turns(report, "in rounds", gaps)
+    report.note("Waits are in CPU time, and begin after one full garbage collection of the cluster's cache.")
     text = leader.accountant.counters.text
     report.add("Prometheus series", str(text.count(b"\ngpuslice_")))
     report.add(

@@ -147,7 +147,7 @@ def _serve(port: int, ready: Event) -> None:
     async def answer(
         slices: list[SliceUsage], reader: asyncio.StreamReader, writer: asyncio.StreamWriter
     ) -> None:
-        await reader.readuntil(b"\r\n\r\n")
+        await reader.read(4096)
         age, totals = int((time.time() - began) * 1000), []
         for each in slices:
             slice_id, memory = (

@@ -6,7 +6,6 @@ checkpoint, and given the events since, counts each moment exactly once.
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
 
 from msgspec import Struct
 
@@ -26,7 +25,7 @@ _JITTER = 5000
 _COUNTED_AFRESH = 60_000  # A plugin that is killed loses less of its totals than this.
 
 
-class NodeReading(NamedTuple):
+class NodeReading(Struct, frozen=True, gc=False):
     at: int
     slices: Mapping[int, SliceTotals]
 

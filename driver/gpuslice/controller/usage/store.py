@@ -29,10 +29,10 @@ from gpuslice.kube.usage_kinds import CLUSTER_RECORDS
 log = logging.getLogger(__name__)
 
 MAX_JOURNAL_EVENTS = 10_000
-_ACCOUNTS_IN_A_RECORD = 8000
+_ACCOUNTS_IN_A_RECORD = 5000
 _OPEN_BYTES, _CLOSED_BYTES = 700_000, 500_000
 
-_Entry = tuple[int, tuple[Series, Account]]
+_Part = dict[Series, dict[int, Account]]
 
 
 class Saved(NamedTuple):
@@ -94,11 +94,9 @@ class LedgerStore:
         if self._in_force is None:
             self._in_force = await self._read_in_force()
         side, other = ("b", "a") if any(e.startswith("accounts-a") for e in self._in_force) else ("a", "b")
-        entries, names = await in_turns(_copied(ledger)), list[str]()
-        for first in range(0, len(entries), _ACCOUNTS_IN_A_RECORD):
-            for text in await _packed_accounts(
-                entries[first : first + _ACCOUNTS_IN_A_RECORD], ledger.through
-            ):
+        names: list[str] = []
+        for part in await in_turns(_in_parts(ledger)):
+            for text in await _packed_accounts(part, ledger.through):
                 names.append(f"accounts-{side}-{len(names)}")
                 self._existing.add(names[-1])
                 await self._put(names[-1], {"accounts": text})
@@ -144,24 +142,31 @@ class LedgerStore:
             ledger.accounts.update((slice_id, (series, each)) for slice_id, each in accounts.items())
 
 
-def _copied(ledger: Ledger) -> Steps[list[_Entry]]:
-    """Returns the accounts with those of one series together, which is then stored only once."""
-    grouped = defaultdict[Series, list[_Entry]](list)
-    for entry in ledger.accounts.items():
-        grouped[entry[1][0]].append(entry)
-        yield
-    return [entry for entries in grouped.values() for entry in entries]
-
-
-async def _packed_accounts(entries: Sequence[_Entry], through: int) -> list[str]:
+def _in_parts(ledger: Ledger) -> Steps[list[_Part]]:
+    """Returns the accounts by their series, so that a series is stored only once in a part."""
     grouped = defaultdict[Series, dict[int, Account]](dict)
-    for slice_id, (series, account) in entries:
+    for slice_id, (series, account) in ledger.accounts.items():
         grouped[series][slice_id] = account
-    text = await asyncio.to_thread(pack, Accounts(through=through, by_series=list(grouped.items())))
-    if len(text) <= MAX_BYTES:
+        yield
+    parts, room = list[_Part](), 0
+    for series, accounts in grouped.items():
+        for slice_id, account in accounts.items():
+            if not room:
+                parts.append({})
+                room = _ACCOUNTS_IN_A_RECORD
+            parts[-1].setdefault(series, {})[slice_id] = account
+            room -= 1
+            yield
+    return parts
+
+
+async def _packed_accounts(part: _Part, through: int) -> list[str]:
+    by_series = list(part.items())
+    text = await asyncio.to_thread(pack, Accounts(through=through, by_series=by_series))
+    if len(text) <= MAX_BYTES or len(part) == 1:
         return [text]
-    half = len(entries) // 2
-    return await _packed_accounts(entries[:half], through) + await _packed_accounts(entries[half:], through)
+    halves = dict(by_series[::2]), dict(by_series[1::2])
+    return [text for half in halves for text in await _packed_accounts(half, through)]
 
 
 async def _packed_pages(pages: Sequence[Page], max_bytes: int) -> str:
