@@ -13,7 +13,7 @@ import pytest
 from gpuslice.accounting import thinning
 from gpuslice.accounting.pages import OTHER, Figures, Page, Series, Unreadable, unpack
 from gpuslice.accounting.subjects import label_in
-from gpuslice.controller.usage import archive
+from gpuslice.controller.usage import accountant, archive
 from gpuslice.controller.usage.pacing import packed
 from gpuslice.kube.usage_kinds import CLUSTER_RECORDS, RECORDS
 from tests.usage.rig import DAY, HOUR
@@ -106,6 +106,21 @@ def test_the_records_of_version_1_are_read_and_carried_on(rig):
     rig.round()
     assert rig.seconds() == {"pod/p": 5500, "pod/ended": 2700, "pod/brief": 5}
     assert rig.seconds("used")["pod/ended"] == 540
+
+
+def test_a_pod_that_keeps_changing_its_labels_fills_no_memory_and_costs_no_other_its_name(rig, monkeypatch):
+    monkeypatch.setattr(accountant, "MAX_OPEN_ROWS", 100)
+    rig.start("small", "b0", compute=5)
+    rig.start("restless")
+    pod = rig.informers.pods.objects["team/restless"]
+    for number in range(300):
+        metadata = msgspec.structs.replace(pod.metadata, labels=pod.metadata.labels | {"step": str(number)})
+        rig._put("pods", msgspec.structs.replace(pod, metadata=metadata))
+        rig.sync()
+        rig.pass_time(1)
+    rig.round()
+    assert sum(map(len, rig.accountant._open.values())) <= 100
+    assert rig.seconds() == {"pod/small": 15, OTHER: 300}
 
 
 def as_text(plain):

@@ -16,15 +16,24 @@ _KEYS_TRIED = 16
 
 
 def with_fewer_workloads(rows: Rows, named: int) -> Steps[Rows]:
-    """Names only this many of the largest workloads."""
+    """Names only this many of the largest workloads, in at most twice as many rows.
+
+    A workload counts for less with each row that it needs, so one whose labels churn displaces no other.
+    """
     if len(rows) <= named:
         return rows
-    weights = Counter[tuple[str, str]]()
+    weights, counts = Counter[tuple[str, str]](), Counter[tuple[str, str]]()
     for series, figures in rows.items():
         if series.workload != OTHER:
             weights[series.namespace, series.workload] += figures.held + figures.waited
+            counts[series.namespace, series.workload] += 1
         yield
-    largest = set(sorted(weights, key=weights.__getitem__, reverse=True)[:named])
+    largest, room = set[tuple[str, str]](), 2 * named
+    for name in sorted(weights, key=lambda name: weights[name] // counts[name], reverse=True):
+        if len(largest) < named and counts[name] <= room:
+            largest.add(name)
+            room -= counts[name]
+        yield
     kept: Rows = {}
     merged: defaultdict[str, Rows] = defaultdict(dict)
     for series, figures in rows.items():

@@ -41,6 +41,7 @@ from gpuslice.scheduling.workload import Usage
 
 log = logging.getLogger(__name__)
 
+MAX_OPEN_ROWS = 50_000
 _JOURNAL_SECONDS = 1
 _LAST_WRITE_SECONDS = 1
 _RETRY_SECONDS = 30
@@ -152,6 +153,9 @@ class Accountant:
             for hour, rows in (await in_turns(steps)).items():
                 await in_turns(add_rows(self._open.setdefault(hour, {}), rows))
                 await in_turns(self.counters.add(rows, until))
+                if len(self._open[hour]) > MAX_OPEN_ROWS:
+                    steps_to_thin = with_fewer_workloads(self._open[hour], MAX_OPEN_ROWS // 4)
+                    self._open[hour] = await in_turns(steps_to_thin)
             if ledger.through % HOUR == 0:
                 await self._end_hour(ledger, catching_up=until - ledger.through >= HOUR)
 
@@ -205,11 +209,15 @@ class Accountant:
         try:
             while True:
                 await asyncio.sleep(_JOURNAL_SECONDS)
-                await self._feed.catch_up()
-                if self._ledger and self._feed.events and (last := self._feed.events[-1]) is not written:
-                    with suppress(ApiError):  # The next checkpoint says what is wrong.
+                try:
+                    await self._feed.catch_up()
+                    if self._ledger and self._feed.events and (last := self._feed.events[-1]) is not written:
                         await self.save_journal()
                         written = last
+                except ApiError:
+                    pass  # The next checkpoint says what is wrong.
+                except Exception:  # The scheduler must not end with it.
+                    log.exception("could not record a change in usage")
         finally:
             with suppress(ApiError, TimeoutError):
                 async with asyncio.timeout(_LAST_WRITE_SECONDS):
