@@ -159,6 +159,20 @@ def test_a_pod_that_never_starts_shows_its_wait(rig):
     assert rig.rows("model") == {}
 
 
+def test_a_wait_between_two_rounds_counts_though_the_pod_is_bound_before_that_is_read(rig):
+    rig.start("p", None)
+    waiting = rig.informers.pods.objects["team/p"]
+    rig.pass_time(12)
+    rig.end("p")
+    rig.start("p")
+    bound = rig.informers.pods.objects["team/p"]
+    created = waiting.metadata.creation_timestamp
+    rig._put("pods", replace(bound, metadata=replace(bound.metadata, creation_timestamp=created)))
+    rig.sync()
+    rig.run(18)
+    assert rig.rows()["pod/p"].waited_seconds == 12
+
+
 def test_an_eviction_counts_only_if_it_was_made(rig):
     rig.start("p")
     pod = rig.informers.pods.objects["team/p"]

@@ -60,10 +60,12 @@ class Charges:
                 else:
                     leaving |= {slice_id: was.part.key for slice_id, _ in _slices_of(was.claim)}
                 yield
+            running = {p.metadata.uid for p in old.pods if p.status.phase != "Pending"} if old else set()
             for each in after.values():
                 try:
                     start = min(at, int(each.part.started * 1000)) if listed else at
-                    events += self._charge(each, start, leaving)
+                    waiting = [] if listed else [p for p in each.users if p.metadata.uid not in running]
+                    events += self._charge(each, start, waiting, leaving)
                 except Exception as error:  # One claim must not keep all others from being counted.
                     self.errors.append((each.claim.key, error))
                 yield
@@ -74,7 +76,10 @@ class Charges:
             yield
         return events
 
-    def _charge(self, held: _Claim, at: int, leaving: dict[int, str]) -> Iterator[Event]:
+    def _charge(
+        self, held: _Claim, at: int, waiting: Sequence[Pod], leaving: dict[int, str]
+    ) -> Iterator[Event]:
+        """Yields the events for one claim. If it is new, the wait of the pods in `waiting` ends."""
         claim, part, users = held
         allocation = charged_allocation(claim) or Allocation()
         receipt, namespace = receipt_of(claim), claim.metadata.namespace
@@ -109,9 +114,8 @@ class Charges:
                 yield (event := Held(max(at, known.at) if known else at, slice_id, series, terms))
             self._set(slice_id, Charge(event, part.key, shown))
             admitted = admitted if known else cost.product
-        for pod in users if admitted is not None else ():
-            if not pod.spec.node_name:
-                yield waited(pod, part.charged.queue, at, admitted or "")
+        if admitted is not None:
+            yield from (waited(pod, part.charged.queue, at, admitted) for pod in waiting)
 
     def _set(self, slice_id: int, charge: Charge | None) -> None:
         for each, sign in ((self.slices.pop(slice_id, None), -1), (charge, 1)):
