@@ -99,7 +99,8 @@ def _what_happened(report: Report, script: Script, outcome: Outcome) -> None:
     report.add("Slices resized", str(len(checker.claims.resized)))
     hours = checker.hours
     counted, own = (f"{sum(each.values()):.0f} GPU s" for each in (hours.reported, hours.held))
-    report.add("Held time in `gpuslice usage`", f"{counted}, {hours.error:.2%} out", own, "within 1%")
+    figure, agrees = f"{counted}, {hours.error:.2%} out", hours.error <= 0.01
+    report.add("Held time in `gpuslice usage`", figure, own, "within 1%", agrees)
     done = len(outcome.faults)
     report.add("Faults", f"{done}: {harms}", target=str(script.faults), met=done >= script.faults)
     report.add(

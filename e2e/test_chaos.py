@@ -18,8 +18,7 @@ def test_nothing_is_overbooked_leaked_stuck_or_killed_whatever_fails(request, cl
 
     outcome = run(sandbox, script, tmp_path)
 
-    violations = [str(each) for each in outcome.checker.findings.violations]
-    assert not violations, f"logs are in {tmp_path}\n{outcome.explanation}"
+    assert not outcome.checker.findings.violations, f"logs are in {tmp_path}\n{outcome.explanation}"
     assert {(fault.harm, fault.program) for fault in outcome.faults} == set(EVERY_FAULT)
     assert len({pod for pod, _ in outcome.checker.nodes.uses}) > script.pods / 3
     # In the contest alone, the owners need five borrowers' GPUs, and an urgent pod needs one more.

@@ -66,10 +66,9 @@ def run(sandbox: State, script: Script, folder: Path, *, verbose: bool = True) -
         async with connect(sandbox.cluster.kubeconfig, sandbox.private / "pki") as api:
             await _check_settings(api)
             slices = (await api.insist("GET", path(SLICES)))["items"]
-            outcome = await _Run(api, Census(sandbox.directory), slices, script, evidence).play()
-            reported = await _reported_usage(api, sandbox.cluster.kubeconfig, script.patience)
-            outcome.checker.hours.compare(reported, time.monotonic())
-            return outcome
+            return await _Run(api, Census(sandbox.directory), slices, script, evidence).play(
+                sandbox.cluster.kubeconfig
+            )
 
     with Evidence(folder, sandbox.private, verbose) as evidence:
         return asyncio.run(main())
@@ -111,7 +110,7 @@ class _Run:
         self._probes = [Probe(node, root, _by_uuid(slices)) for node, root in self._roots.items()]
         self._witnesses = [jobs.witness(node, size) for node in self._nodes for size in ("small", "")]
 
-    async def play(self) -> Outcome:
+    async def play(self, kubeconfig: Path) -> Outcome:
         _install_tenant(self._evidence.folder / "tenant", list(self._roots.values()))
         async with self._trial.running() as tasks:
             observers = [tasks.create_task(each) for each in (self._sample(), self._weigh())]
@@ -124,6 +123,8 @@ class _Run:
             await self._calm()
             for task in observers:
                 task.cancel()
+        reported = await _reported_usage(self._api, kubeconfig, self._script.patience)
+        self._checker.hours.compare(reported, time.monotonic(), self._saboteur.blind)
         return Outcome(
             self._checker,
             self._watch,

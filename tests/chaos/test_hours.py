@@ -1,6 +1,9 @@
+from fractions import Fraction
+
 import pytest
 
-from e2e.chaos.checker.findings import Kind
+from e2e.chaos.checker.findings import Findings, Kind
+from e2e.chaos.checker.hours import Hours
 from tests.chaos.scene import Scene
 
 
@@ -22,3 +25,12 @@ def test_the_reported_gpu_time_must_be_within_a_percent_of_what_claims_held(repo
     scene.free("p")
     scene.checker.hours.compare(reported, scene.now)
     assert ((Kind.MISCOUNTED, "gpuslice usage") not in scene.found()) == agrees
+
+
+@pytest.mark.parametrize(("reported", "agrees"), [(105, True), (108, False)])
+def test_a_leader_may_charge_for_a_freed_claim_only_while_it_is_blind(reported, agrees):
+    hours = Hours(findings := Findings(), ["team"])
+    hours.see("claim", "team", Fraction(1), 0)
+    hours.see("claim", "team", Fraction(0), 100)
+    hours.compare({"team": reported}, 200, blind=[(50, 60), (99, 105)])
+    assert (not findings.violations) == agrees

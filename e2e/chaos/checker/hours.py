@@ -1,12 +1,13 @@
 """The checker's own account of the GPU time that claims have held, to compare with `gpuslice usage`."""
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from fractions import Fraction
 
 from e2e.chaos.checker.findings import Findings, Kind
 
 TOLERANCE = 0.01
+_LEASE_SECONDS = 10
 
 
 class Hours:
@@ -15,19 +16,33 @@ class Hours:
         self.held: dict[str, float] = defaultdict(float)
         """GPU seconds by namespace, of the charges that have ended."""
         self.reported: dict[str, float] = {}
+        self._falls: list[tuple[float, float]] = []  # When a charge fell, and by how much.
         self._charges: dict[str, tuple[Fraction, float]] = {}
 
     def see(self, uid: str, namespace: str, charge: Fraction, at: float) -> None:
         before, since = self._charges.pop(uid, (Fraction(), at))
         if namespace in self._namespaces:
             self.held[namespace] += float(before) * (at - since)
+            if charge < before:
+                self._falls.append((at, float(before - charge)))
             if charge:
                 self._charges[uid] = charge, at
 
-    def compare(self, reported: Mapping[str, float], now: float) -> None:
-        """For when no claim is left. No namespace's error may make up for another's."""
+    def compare(
+        self, reported: Mapping[str, float], now: float, blind: Sequence[tuple[float, float]] = ()
+    ) -> None:
+        """For when no claim is left. No namespace's error may make up for another's.
+
+        While the leader is `blind`, it charges for what has been freed, until it sees again or is deposed.
+        In a run of two minutes that alone can be a percent, so it is allowed for.
+        """
+        late = sum(
+            gpus
+            * max((min(end - at, _LEASE_SECONDS) for begin, end in blind if begin <= at < end), default=0)
+            for at, gpus in self._falls
+        )
         self.reported = {name: reported.get(name, 0) for name in self._namespaces}
-        if self.error > TOLERANCE:
+        if self.error > TOLERANCE + late / (sum(self.held.values()) or 1):
             pairs = (f"{name} {self.reported[name]:.1f} for {self.held[name]:.1f}" for name in self.reported)
             message = f"its GPU seconds are {self.error:.1%} out: {', '.join(pairs)}"
             self._findings.add(Kind.MISCOUNTED, "gpuslice usage", message, now)
