@@ -59,7 +59,7 @@ def usage(
         raise BadInput("--json and --csv cannot be combined: leave one out")
     report.check_grouping(by)
     now = int(time.time() * 1000)
-    span = _instant("--since", since, now), _instant("--until", until, now), now
+    span = history.instant_of("--since", since, now), history.instant_of("--until", until, now), now
     history.span_of(*span)  # A mistake shows before any connection is made.
 
     async def ask() -> tuple["History", str]:
@@ -79,23 +79,6 @@ def usage(
         _say(summed, by, priced=bool(found.prices))
     for text in (_coverage(found, where, empty=not summed.rows), *summed.notes, *found.notes):
         terminal.note(text)
-
-
-def _instant(flag: str, text: str, now: int) -> int:
-    from gpuslice.api.times import parse_duration
-
-    if text == "now":
-        return now
-    try:
-        if text[-1:].islower() and text[-1] != "z":
-            return now - int(parse_duration(text) * 1000)
-        when = datetime.fromisoformat(text.upper())
-        return int((when if when.tzinfo else when.replace(tzinfo=UTC)).timestamp() * 1000)
-    except (BadInput, ValueError):
-        raise BadInput(
-            f"{flag}: {text[:80]!r} is neither a duration nor a time: write one such as 12h, 7d, 2026-03-01 "
-            "or 2026-03-01T09:00+01:00"
-        ) from None
 
 
 def _coverage(found: "History", namespace: str, *, empty: bool) -> str:

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from datetime import UTC, datetime
 from http import HTTPStatus
 
 from gpuslice.accounting.checkpoint import Checkpoint
@@ -11,7 +12,7 @@ from gpuslice.accounting.records import CURRENT, selector_for
 from gpuslice.accounting.retention import KEPT, finest, floor
 from gpuslice.api import usage
 from gpuslice.api.errors import BadInput, GpusliceError
-from gpuslice.api.times import format_instant, parse_instant
+from gpuslice.api.times import format_instant, parse_duration, parse_instant
 from gpuslice.api.usage import Price
 from gpuslice.kube.client import Client
 from gpuslice.kube.errors import ApiError, NotFound
@@ -33,6 +34,22 @@ class History:
     notes: list[str] = field(default_factory=list)
 
 
+def instant_of(flag: str, text: str, now: int) -> int:
+    """Reads a duration back from now, or a time, into milliseconds. An error names `flag`."""
+    if text == "now":
+        return now
+    try:
+        if text[-1:].islower() and text[-1] != "z":
+            return now - int(parse_duration(text) * 1000)
+        when = datetime.fromisoformat(text.upper())
+        return int((when if when.tzinfo else when.replace(tzinfo=UTC)).timestamp() * 1000)
+    except (BadInput, ValueError):
+        raise BadInput(
+            f"{flag}: {text[:80]!r} is neither a duration nor a time: write one such as 12h, 7d, 2026-03-01 "
+            "or 2026-03-01T09:00+01:00"
+        ) from None
+
+
 def span_of(since: int, until: int, now: int) -> tuple[int, int]:
     """Moves each end back to the start of its hour, or of its day if its hours are no longer kept.
 
@@ -49,8 +66,13 @@ def span_of(since: int, until: int, now: int) -> tuple[int, int]:
     return start, max(floor(until, finest(until, now)), start + finest(start, now))
 
 
-async def read(client: Client, namespace: str, since: int, until: int, now: int) -> History:
-    """Returns the history of a namespace or, if that is empty, of all. Times are in milliseconds."""
+async def read(
+    client: Client, namespace: str, since: int, until: int, now: int, *, hourly: bool = False
+) -> History:
+    """Returns the history of a namespace or, if that is empty, of all. Times are in milliseconds.
+
+    With `hourly`, even whole days come as pages of an hour, which must still be kept.
+    """
     history = History(*span_of(since, until, now))
     # The latest pages are read first: whatever has left them by then is in a record.
     try:
@@ -59,7 +81,7 @@ async def read(client: Client, namespace: str, since: int, until: int, now: int)
         if error.status != HTTPStatus.FORBIDDEN:
             raise
         recent, source = await _namespace_recent(client, history, namespace, now), namespace
-    parts = list(_parts_of(history.since, history.until))
+    parts = list(_parts_of(history.since, history.until, hourly))
     kind = RECORDS if source else CLUSTER_RECORDS
     listings = await asyncio.gather(*(client.list(kind, source, labels=selector_for(*e)) for e in parts))
     for (period, start, end), listing in zip(parts, listings, strict=True):
@@ -74,11 +96,11 @@ async def read(client: Client, namespace: str, since: int, until: int, now: int)
     return history
 
 
-def _parts_of(since: int, until: int) -> Iterator[tuple[Period, int, int]]:
+def _parts_of(since: int, until: int, hourly: bool) -> Iterator[tuple[Period, int, int]]:
     """Yields the whole days of a span, and the hours before and after them."""
     first, last = floor(since + DAY - 1, DAY), floor(until, DAY)
     parts: list[tuple[Period, int, int]] = [("hour", since, until)]
-    if first < last:
+    if first < last and not hourly:
         parts = [("hour", since, first), ("day", first, last), ("hour", last, until)]
     return (each for each in parts if each[1] < each[2])
 
