@@ -109,7 +109,7 @@ def _is_interactive() -> bool:
 
 
 def _encodable(text: str) -> str:
-    return text if sys.stdout.encoding.lower().startswith("utf") else text.translate(_IN_ASCII)
+    return text if (sys.stdout.encoding or "utf-8").lower().startswith("utf") else text.translate(_IN_ASCII)
 
 
 def _print(cluster: "ClusterWatch", layout: "Layout | None") -> None:
