@@ -14,6 +14,7 @@ from gpuslice.cli import impersonation
 from gpuslice.cli.main import app
 from gpuslice.kube import credentials
 from gpuslice.kube.client import connect
+from gpuslice.kube.kubeconfig import Cluster
 from gpuslice.sandbox.pki import Authority
 from tests.cli.running import completions, gpuslice
 from tests.controller.manifests import claim, request
@@ -281,3 +282,26 @@ def test_every_request_of_every_command_is_made_as_the_user_given(plane, tmp_pat
         assert identities() == {("ann", "a", "b")}
         gpuslice("queues", "--kubeconfig", proxy.kubeconfig)
         assert identities() == {(None,)}
+
+
+def test_work_in_no_queue_is_unknown_and_not_zero_where_nothing_counts_it(plane):
+    report = gpuslice("queues", "--json", "--kubeconfig", plane.kubeconfig).json
+    assert report["unqueued"] is None and "work in no queue is not counted" in report["notes"][0]
+
+
+@pytest.mark.parametrize(
+    ("host", "exceptions", "is_proxied"),
+    [
+        ("api.example", "", True),
+        ("api.example", "other.example,.example", False),
+        ("192.0.2.1", "198.51.100.0/24", True),
+        ("192.0.2.1", "other.example, 192.0.2.0/24", False),
+        ("127.0.0.1", "", False),
+    ],
+)
+def test_the_environments_proxy_is_chosen_as_kubectl_chooses_it(monkeypatch, host, exceptions, is_proxied):
+    """This only makes the choice, and connects to nothing."""
+    monkeypatch.setenv("https_proxy", "proxy.example:3128")
+    monkeypatch.setenv("no_proxy", exceptions)
+    chosen = credentials._proxy(Cluster(server=f"https://{host}:6443"))
+    assert chosen == ("http://proxy.example:3128" if is_proxied else None)

@@ -23,6 +23,7 @@ from gpuslice.commands.diagnosis.own_usage import queue_among, read_usages
 from gpuslice.commands.diagnosis.reader import ClusterReader, Forbidden, if_allowed
 from gpuslice.commands.diagnosis.waiting_status import waiting_status_of
 from gpuslice.kube.kinds import NAMESPACES, QUEUES
+from gpuslice.kube.usage_kinds import USAGES
 from gpuslice.scheduling.quota.tree import QueueTree, in_gpus
 from gpuslice.scheduling.reasons import Reason
 
@@ -123,9 +124,11 @@ async def report(reader: ClusterReader, namespace: str, top: str = "") -> Report
         _check_name(top, [row.name for row in rows or ()], f" for namespace {namespace}")
         rows = rows and [row for row in rows if top in ("", row.name)]
         queue_of = partial(_own_queue, own)
-    unqueued = None if top or usages is None else _unqueued(usages)
+    is_published = USAGES not in reader.not_served
+    unqueued = _unqueued(usages) if usages is not None and is_published and not top else None
     if unqueued is None and queues is not None and not top:
-        notes.append("you may not list gpuusages across the cluster, so work in no queue is not counted")
+        cause = "you may not list gpuusages" if is_published else "the chart is older, or has no controller"
+        notes.append(f"{cause}, so work in no queue is not counted")
     if await find_controller_state(reader, namespace or "default") not in _MAY_RUN:
         notes.append("the controller is not running, so these figures may be old: run `gpuslice doctor`")
     shown = {row.name for row in rows or ()}

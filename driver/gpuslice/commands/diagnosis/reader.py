@@ -25,6 +25,8 @@ class ClusterReader:
 
     def __init__(self, client: Client) -> None:
         self.client = client
+        self.not_served: set[Kind[Object]] = set()
+        """The kinds that were listed as empty because the cluster does not have them."""
         self._lists: dict[tuple[object, ...], dict[str, Any] | Forbidden] = {}
 
     async def list_all(
@@ -39,6 +41,7 @@ class ClusterReader:
                 self._lists[key] = {each.key: each for each in listing.items}
             except NotFound:
                 self._lists[key] = {}
+                self.not_served.add(kind)
             except Forbidden as denied:
                 self._lists[key] = denied
         if isinstance(found := self._lists[key], Forbidden):
