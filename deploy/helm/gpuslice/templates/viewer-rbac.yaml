@@ -30,7 +30,6 @@ rules:
   verbs: [get]
 ---
 # With these two, whoever has `view`, `edit` or `admin` in a namespace has the same right to its claims.
-# Kubernetes 1.34 leaves claims out of those roles.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
