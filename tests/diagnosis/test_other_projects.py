@@ -127,12 +127,17 @@ def test_kueues_workloads_are_named_if_refused_miscounted_or_about_to_time_out(c
         template("huge", request(memory="500Gi")),
         waits,
         theirs.workload("annotated", annotated),
+        template("nvidias", request(device_class="gpu.nvidia.com")),
+        theirs.refused(
+            "unchanged", manifests.pod("p", "nvidias"), "DeviceClass gpu.nvidia.com is not mapped"
+        ),
         theirs.refused("direct", manifests.pod("p", claims=["shared"]), "does not support resource claims"),
     )
     team.until(lambda: "gpuslice.dev/waiting" in str(team.get("pod", "waits")), "the pod to be told to wait")
     where = f"Workload {team.namespace}"
     assert has(
         doctor("kueue"),
+        ["warning", f"{where}/unchanged: DeviceClass gpu.nvidia.com", "Map the class"],
         ["warning", f"{where}/direct: does not support resource claims", "Name a ResourceClaimTemplate"],
         ["note", f"a whole device for each slice of {where}/sliced |"],
         ["warning", f"{where}/annotated asks for a slice by annotation"],
@@ -259,3 +264,8 @@ def test_a_class_of_ours_with_an_extended_resource_is_named(cluster, doctor):
     cluster.apply(ours)
     assert has(doctor("classes"), ["ok"], ["warning", "DeviceClass ours has the extendedResourceName nvidia"])
     cluster.kubectl("delete", "deviceclass", "ours", "other")
+
+
+def test_a_missing_policy_for_slice_annotations_is_named(cluster, doctor):
+    cluster.kubectl("delete", "validatingadmissionpolicybinding", "gpuslice-slices")
+    assert has(doctor("fence"), ["warning", "gpuslice-slices has no binding", "helm upgrade"], ["ok"])

@@ -18,6 +18,7 @@ from gpuslice.kube.errors import ApiError
 from gpuslice.kube.kinds import CLAIMS
 
 _RESTORE = "Restore it with `helm upgrade`."
+_SLICE_GUARD = "gpuslice-slices"
 _OFF = Finding(Result.NOTE, "none is installed, which is correct while the controller is turned off")
 # The controller renews it well before this.
 _OVERDUE = timedelta(days=30)
@@ -68,6 +69,9 @@ def assess_bundle(bundle: bytes, now: datetime) -> Finding:
 
 
 async def fence(reader: ClusterReader, _: str) -> AsyncIterator[Finding]:
+    if problem := await _policy_problem(reader, _SLICE_GUARD):
+        cause = f"{problem}, so a pod that asks for a slice by annotation may start with no GPU"
+        yield Finding(Result.WARNING, cause, _RESTORE)
     if not await is_controller_enabled(reader):
         if await reader.get(BINDINGS, FENCE):
             fix = "Install the controller again, or remove what is left with `gpuslice cleanup`."

@@ -6,7 +6,8 @@ from collections.abc import AsyncIterator, Collection, Iterable, Iterator
 from gpuslice.api import core
 from gpuslice.api.gates import is_held_by_others
 from gpuslice.api.meta import Condition, Object, Struct
-from gpuslice.api.names import SLICE_COMPUTE, SLICE_MEMORY
+from gpuslice.api.names import SLICE_MEMORY
+from gpuslice.api.pod_options import pod_option
 from gpuslice.api.resource import Request
 from gpuslice.api.waiting import read_waiting
 from gpuslice.commands.diagnosis.reader import ClusterReader
@@ -157,7 +158,7 @@ def assess_counting(
             if request.exactly and request.exactly.capacity.requests and mapping and not mapping.sources:
                 as_whole.add(workload.key)
         for template in (each.template for each in workload.spec.pod_sets):
-            is_annotated = not template.metadata.annotations.keys().isdisjoint((SLICE_MEMORY, SLICE_COMPUTE))
+            is_annotated = pod_option(template, SLICE_MEMORY)
             if is_annotated and not any(requests.by_entry(template, workload.metadata.namespace)):
                 unseen.add(workload.key)
     if as_whole and setup.counts_claims:

@@ -19,6 +19,7 @@ from gpuslice.api.resource import (
 from gpuslice.commands.diagnosis import objects
 from gpuslice.commands.diagnosis.reader import ClusterReader
 from gpuslice.kube.kinds import CLAIMS, CLASSES, TEMPLATES
+from gpuslice.manifests.conversion.nvidia_claims import NVIDIA_CLASSES
 
 
 def our_classes(classes: Mapping[str, DeviceClass]) -> list[DeviceClass]:
@@ -73,5 +74,9 @@ async def unschedulable_pods(reader: ClusterReader) -> list[objects.Pod]:
 
 
 def _is_ours(request: Request, classes: Mapping[str, DeviceClass]) -> bool:
+    """Counts a class of NVIDIA's that does not exist as ours, because only conversion can serve it."""
+    named = (option.device_class_name for _, option in request.alternatives)
+    if any(name in NVIDIA_CLASSES and name not in classes for name in named):
+        return True
     spec = ClaimSpec(devices=DeviceClaim(requests=(request,)))
     return owner_of_claim(spec, classes.get, [DRIVER]) in (Owner.US, Owner.BOTH)
