@@ -8,6 +8,7 @@ import argparse
 import asyncio
 import gc
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -197,6 +198,7 @@ async def _history(report: Report, plane: ControlPlane) -> None:
     async with connect(plane.kubeconfig) as client:
         archive, gaps = Archive(client, {}), list[float]()
         for page in rig.hours(today - DAY, 24):
+            gc.freeze()  # What the imports and the rig have made is not the leader's to collect.
             async with _turns() as some:
                 await archive.add([page])
             gaps += some
@@ -224,8 +226,14 @@ async def _history(report: Report, plane: ControlPlane) -> None:
     report.note("The stored sizes in brackets are those of the hours, the recent days and the old days.")
     _add_turns(report, "while archiving", gaps)
     for by in ("queue", "namespace", "workload", "label:cost-center"):
-        seconds, rows = min(_timed_report(plane, by, since) for _ in range(3))
-        report.add(f"A week's report by {by}", f"{seconds:.2f} s, {rows} rows", "", "2 s", seconds < 2)
+        seconds, cpu, rows = min(_timed_report(plane, by, since) for _ in range(3))
+        report.add(
+            f"A week's report by {by}",
+            f"{seconds:.2f} s ({cpu:.2f} s of CPU), {rows} rows",
+            "",
+            "2 s",
+            seconds < 2,
+        )
 
 
 async def _stored(client: Client, period: Any, start: int) -> Page:
@@ -240,13 +248,14 @@ async def _sizes(page: Page) -> tuple[int, int]:
     return len((await packed(page, 10**6, 10**6))[1]), sum(map(len, copies))
 
 
-def _timed_report(plane: ControlPlane, by: str, since: int) -> tuple[float, int]:
+def _timed_report(plane: ControlPlane, by: str, since: int) -> tuple[float, float, int]:
     command = [sys.executable, "-m", "gpuslice", "usage", "-A", "--json", f"--kubeconfig={plane.kubeconfig}"]
-    began = time.monotonic()
+    began, before = time.monotonic(), os.times()
     done = subprocess.run(
         [*command, f"--by={by}", f"--since={format_instant(since / 1000)}"], capture_output=True, check=True
     )
-    return time.monotonic() - began, len(json.loads(done.stdout))
+    cpu = sum(os.times()[2:4]) - sum(before[2:4])
+    return time.monotonic() - began, cpu, len(json.loads(done.stdout))
 
 
 if __name__ == "__main__":

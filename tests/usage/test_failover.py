@@ -6,8 +6,8 @@ from contextlib import suppress
 
 import pytest
 
-from gpuslice.accounting.checkpoint import Checkpoint
 from gpuslice.accounting.pages import pack
+from gpuslice.accounting.records import Checkpoint
 from gpuslice.controller.usage import store
 from gpuslice.kube.errors import ApiError
 from gpuslice.kube.usage_kinds import CLUSTER_RECORDS

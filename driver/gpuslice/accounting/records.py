@@ -3,9 +3,12 @@
 from datetime import UTC, datetime
 from typing import NamedTuple
 
-from gpuslice.accounting.pages import DAY, LENGTH, Period
+from msgspec import field
+
+from gpuslice.accounting.pages import DAY, LENGTH, Period, Stored
 from gpuslice.accounting.retention import KEPT, floor
 from gpuslice.api.names import DRIVER
+from gpuslice.api.usage import Price
 
 CURRENT, JOURNAL = "current", "journal"
 """The ClusterGPUUsageRecords that hold the checkpoint with the latest pages, and the events since."""
@@ -20,6 +23,15 @@ MAX_BYTES = 1_000_000
 # Thousands of namespaces would otherwise have hundreds of records each.
 _PAGES_IN_A_NAMESPACES_RECORD: dict[Period, int] = {"hour": 24, "day": 16}
 _FORMATS: dict[Period, str] = {"hour": "%Y-%m-%d-%H", "day": "%Y-%m-%d"}
+
+
+class Checkpoint(Stored, kw_only=True):
+    """Says how far the ledger has counted. It is written last, and so makes its other parts count."""
+
+    through: int
+    accounts: list[str] = field(default_factory=list)
+    """The names of the records that hold the ledger's accounts as they were at `through`."""
+    prices: tuple[Price, ...] = ()
 
 
 class Location(NamedTuple):

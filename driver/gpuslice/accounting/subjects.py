@@ -54,9 +54,9 @@ def subject_of(claim: ResourceClaim, users: Sequence[Pod]) -> tuple[str, str]:
 
 def label_in(labels: str, key: str) -> str | None:
     """Returns a label's value: None if there is no such label, and `OTHER` if it may have been left out."""
-    for pair in labels.split(","):
-        if pair.startswith(f"{key}="):
-            return pair.partition("=")[2]
+    _, found, rest = f",{labels}".partition(f",{key}=")
+    if found:
+        return rest.partition(",")[0]
     return OTHER if labels.endswith(OTHER) else None
 
 

@@ -6,9 +6,8 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from http import HTTPStatus
 
-from gpuslice.accounting.checkpoint import Checkpoint
 from gpuslice.accounting.pages import DAY, LENGTH, Page, Period, Unreadable, unpack
-from gpuslice.accounting.records import CURRENT, selector_for
+from gpuslice.accounting.records import CURRENT, Checkpoint, selector_for
 from gpuslice.accounting.retention import KEPT, finest, floor
 from gpuslice.api import usage
 from gpuslice.api.errors import BadInput, GpusliceError

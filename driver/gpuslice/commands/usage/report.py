@@ -6,7 +6,6 @@
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from functools import cache
 
 import msgspec
 
@@ -89,8 +88,8 @@ def _naming(by: str, namespace: str) -> Callable[[Series], str]:
             return lambda series: series.workload if namespace else f"{series.namespace}/{series.workload}"
         case "model":
             return lambda series: series.model or NONE
-    value_of = cache(lambda labels: label_in(labels, by.removeprefix("label:")) or NONE)
-    return lambda series: value_of(series.labels)
+    key = by.removeprefix("label:")
+    return lambda series: label_in(series.labels, key) or NONE
 
 
 def _price_of(product: str, prices: Sequence[Price]) -> float | None:

@@ -11,11 +11,11 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
-from gpuslice.accounting.checkpoint import Accounts, Checkpoint, Journal
+from gpuslice.accounting.checkpoint import Accounts, Journal
 from gpuslice.accounting.events import Event
 from gpuslice.accounting.ledger import Account, Ledger
 from gpuslice.accounting.pages import Page, Series, Unreadable, pack, unpack
-from gpuslice.accounting.records import CURRENT, HOLDS, JOURNAL, MAX_BYTES
+from gpuslice.accounting.records import CURRENT, HOLDS, JOURNAL, MAX_BYTES, Checkpoint
 from gpuslice.accounting.retention import NAMED
 from gpuslice.accounting.steps import Steps
 from gpuslice.api.meta import Object
