@@ -2,6 +2,8 @@
 
 import csv
 import io
+import subprocess
+import sys
 
 import msgspec
 import pytest
@@ -84,3 +86,10 @@ def test_workloads_of_one_name_in_two_namespaces_stay_apart():
 def test_a_mistake_is_named_before_any_cluster_is_asked(words, told, tmp_path):
     ran = gpuslice("usage", *words.split(), "--kubeconfig", tmp_path / "none")
     assert (ran.status, ran.out) == (2, "") and told in ran.err
+
+
+def test_a_report_does_not_import_the_scheduler_which_would_take_a_third_of_its_time():
+    code = "import sys, gpuslice.commands.usage.history, gpuslice.commands.usage.report; print(*sys.modules)"
+    assert (
+        "gpuslice.scheduling" not in subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    )

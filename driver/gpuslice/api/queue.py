@@ -1,5 +1,8 @@
 """Defines GPUQueue, gpuslice's only custom resource. The chart has its schema."""
 
+import re
+from functools import lru_cache
+
 from gpuslice.api.meta import Condition, LabelSelector, Object, Struct
 
 
@@ -30,3 +33,12 @@ class QueueStatus(Struct, frozen=True, kw_only=True):
 class GPUQueue(Object, frozen=True, kw_only=True):
     spec: QueueSpec = QueueSpec()
     status: QueueStatus = QueueStatus()
+
+
+@lru_cache(maxsize=4096)
+def is_model(model: str, product: str) -> bool:
+    """Returns whether the product is of this model: `L4` matches "NVIDIA L4", but not "NVIDIA L40S".
+
+    The empty name matches every product.
+    """
+    return not model or bool(re.search(rf"(?<![^\W_]){re.escape(model)}(?![^\W_])", product, re.IGNORECASE))

@@ -12,9 +12,9 @@ import msgspec
 from gpuslice.accounting.pages import HOUR, MIB, OTHER, Figures, Page, Series
 from gpuslice.accounting.subjects import label_in
 from gpuslice.api.errors import BadInput
+from gpuslice.api.queue import is_model
 from gpuslice.api.usage import Price
 from gpuslice.cel.errors import suggestion
-from gpuslice.scheduling.quota.tree import is_model
 
 NONE = "(none)"
 _GROUPINGS = ("queue", "namespace", "workload", "model")

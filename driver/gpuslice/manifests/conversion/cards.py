@@ -11,9 +11,9 @@ from msgspec.structs import replace
 from gpuslice.api.errors import BadInput
 from gpuslice.api.names import DRIVER, GPU_MEMORY, MEMORY
 from gpuslice.api.quantity import MIB, whole
+from gpuslice.api.queue import is_model
 from gpuslice.api.resource import Attribute, ResourceSlice
 from gpuslice.manifests.conversion.gpu_request import MOST_MEMORY, MOST_SIZES, GpuRequest
-from gpuslice.scheduling.quota.tree import is_model
 
 GIVE_THE_SIZE = f"give the GPUs' memory with --gpu-memory, or with the namespace annotation {GPU_MEMORY}"
 

@@ -11,12 +11,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gpuslice.api.queue import is_model
 from gpuslice.scheduling.cache.cache import Cache
 from gpuslice.scheduling.cluster.devices import DeviceId, shares_of
 from gpuslice.scheduling.cluster.labels import Mask, Numbers
 from gpuslice.scheduling.cluster.resources import UNIT
 from gpuslice.scheduling.decision import Preempt, Reservation
-from gpuslice.scheduling.quota.tree import Quota, is_model
+from gpuslice.scheduling.quota.tree import Quota
 from gpuslice.scheduling.quota.usage import plus
 from gpuslice.scheduling.reasons import ROOM_FREED, Reason, Status
 from gpuslice.scheduling.workload import Usage, Workload

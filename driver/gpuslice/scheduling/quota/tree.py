@@ -1,15 +1,13 @@
 """Arranges the GPUQueues as a tree of quotas, and finds the queues that a namespace may use."""
 
-import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from decimal import Decimal
-from functools import lru_cache
 
 from gpuslice.api.errors import BadInput
 from gpuslice.api.names import QUEUE
-from gpuslice.api.queue import GPUQueue, QueueSpec
+from gpuslice.api.queue import GPUQueue, QueueSpec, is_model
 from gpuslice.api.times import parse_duration
 from gpuslice.scheduling.cluster.labels import Requirements, requirements, selects
 from gpuslice.scheduling.cluster.resources import UNIT
@@ -142,15 +140,6 @@ class QueueTree:
                 f"of its own {in_gpus(stated):g}: raise it, or lower theirs"
             )
         return Quota(parent.name, general=parent.general - general, by_model=dict(own_models), parent=parent)
-
-
-@lru_cache(maxsize=4096)
-def is_model(model: str, product: str) -> bool:
-    """Returns whether the product is of this model: `L4` matches "NVIDIA L4", but not "NVIDIA L40S".
-
-    The empty name matches every product.
-    """
-    return not model or bool(re.search(rf"(?<![^\W_]){re.escape(model)}(?![^\W_])", product, re.IGNORECASE))
 
 
 def in_gpus(amount: int) -> float:

@@ -12,7 +12,8 @@ from dataclasses import dataclass
 from fractions import Fraction
 
 from gpuslice.api.errors import BadInput
-from gpuslice.scheduling.quota.tree import UNQUEUED, QueueTree, Quota, in_gpus, is_model
+from gpuslice.api.queue import is_model
+from gpuslice.scheduling.quota.tree import UNQUEUED, QueueTree, Quota, in_gpus
 from gpuslice.scheduling.workload import QueueUsage, Usage
 
 _Share = tuple[bool, Fraction, str]
