@@ -7,19 +7,20 @@ import json
 import random
 import subprocess
 import sys
+import threading
 import time
 from collections import Counter
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn
 
 from e2e.chaos import faults, jobs
-from e2e.chaos.api import DEPLOYMENTS, LEASES, SLICES, USAGE_RECORDS, Api, connect, path
+from e2e.chaos.api import CLAIMS, DEPLOYMENTS, LEASES, SLICES, USAGE_RECORDS, Api, connect, path
 from e2e.chaos.census import CONTROLLER, NODE, OURS, Census
 from e2e.chaos.checker.shares import Gpu
-from e2e.chaos.checker.watch import Watch
+from e2e.chaos.checker.watch import Event, Watch
 from e2e.chaos.checker.whole import Checker
 from e2e.chaos.evidence import Evidence
 from e2e.chaos.faults import Fault, Saboteur
@@ -66,12 +67,31 @@ def run(sandbox: State, script: Script, folder: Path, *, verbose: bool = True) -
         async with connect(sandbox.cluster.kubeconfig, sandbox.private / "pki") as api:
             await _check_settings(api)
             slices = (await api.insist("GET", path(SLICES)))["items"]
-            return await _Run(api, Census(sandbox.directory), slices, script, evidence).play(
-                sandbox.cluster.kubeconfig
-            )
+            return await _Run(api, Census(sandbox.directory), slices, script, evidence).play(sandbox)
 
     with Evidence(folder, sandbox.private, verbose) as evidence:
         return asyncio.run(main())
+
+
+@asynccontextmanager
+async def _timing_claims(sandbox: State, hear: Callable[[Event], None]) -> AsyncIterator[None]:
+    """Watches claims in a thread of its own, since making a fault can block this one for seconds."""
+    stop = threading.Event()
+
+    async def follow() -> None:
+        async with connect(sandbox.cluster.kubeconfig, sandbox.private / "pki") as api:
+            await (watch := Watch(api, [CLAIMS], hear, lambda _: None)).start()
+            async with asyncio.TaskGroup() as tasks:
+                following = tasks.create_task(watch.run())
+                await until(stop.is_set)
+                following.cancel()
+
+    thread = asyncio.create_task(asyncio.to_thread(lambda: asyncio.run(follow())))
+    try:
+        yield
+    finally:
+        stop.set()
+        await thread
 
 
 async def _reported_usage(api: Api, kubeconfig: Path, patience: float) -> dict[str, float]:
@@ -110,9 +130,9 @@ class _Run:
         self._probes = [Probe(node, root, _by_uuid(slices)) for node, root in self._roots.items()]
         self._witnesses = [jobs.witness(node, size) for node in self._nodes for size in ("small", "")]
 
-    async def play(self, kubeconfig: Path) -> Outcome:
+    async def play(self, sandbox: State) -> Outcome:
         _install_tenant(self._evidence.folder / "tenant", list(self._roots.values()))
-        async with self._trial.running() as tasks:
+        async with _timing_claims(sandbox, self._checker.hours.see), self._trial.running() as tasks:
             observers = [tasks.create_task(each) for each in (self._sample(), self._weigh())]
             for number in range(self._script.contests):
                 await self._trial.contest(self._script.seed, number)
@@ -123,7 +143,7 @@ class _Run:
             await self._calm()
             for task in observers:
                 task.cancel()
-        reported = await _reported_usage(self._api, kubeconfig, self._script.patience)
+        reported = await _reported_usage(self._api, sandbox.cluster.kubeconfig, self._script.patience)
         self._checker.hours.compare(reported, time.monotonic(), self._saboteur.blind)
         return Outcome(
             self._checker,

@@ -5,21 +5,27 @@ from collections.abc import Collection, Mapping, Sequence
 from fractions import Fraction
 
 from e2e.chaos.checker.findings import Findings, Kind
+from e2e.chaos.checker.shares import Amount, Gpu, shares_of
+from e2e.chaos.checker.watch import Event
 
 TOLERANCE = 0.01
 _LEASE_SECONDS = 10
 
 
 class Hours:
-    def __init__(self, findings: Findings, namespaces: Collection[str]) -> None:
-        self._findings, self._namespaces = findings, namespaces
+    def __init__(self, findings: Findings, capacity: dict[Gpu, Amount], namespaces: Collection[str]) -> None:
+        self._findings, self._capacity, self._namespaces = findings, capacity, namespaces
         self.held: dict[str, float] = defaultdict(float)
         """GPU seconds by namespace, of the charges that have ended."""
         self.reported: dict[str, float] = {}
         self._falls: list[tuple[float, float]] = []  # When a charge fell, and by how much.
         self._charges: dict[str, tuple[Fraction, float]] = {}
 
-    def see(self, uid: str, namespace: str, charge: Fraction, at: float) -> None:
+    def see(self, event: Event) -> None:
+        """Takes a claim's event, whose time must be when it happened."""
+        uid, namespace, at = event.object["metadata"]["uid"], event.object["metadata"]["namespace"], event.at
+        shares = () if event.deleted else shares_of(event.object, self._capacity)
+        charge = sum((share.charge(self._capacity[share.gpu]) for share in shares), Fraction())
         before, since = self._charges.pop(uid, (Fraction(), at))
         if namespace in self._namespaces:
             self.held[namespace] += float(before) * (at - since)

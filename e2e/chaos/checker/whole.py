@@ -1,7 +1,6 @@
 """The checker's parts, joined."""
 
 from collections.abc import Mapping
-from fractions import Fraction
 
 from e2e.chaos.api import CLAIMS, JOBS, PODS, SLICES
 from e2e.chaos.checker.claims import Claims
@@ -42,7 +41,7 @@ class Checker:
         self.line = Line(findings, capacity, quotas, self.claims, self.troubles, self.deadline)
         self.evictions = Evictions(findings, quotas, self.troubles, SLACK)
         self.memory = Memory()
-        self.hours = Hours(findings, self._namespaces)
+        self.hours = Hours(findings, capacity, self._namespaces)
 
     def see(self, event: Event) -> None:
         """Pods and claims come in the order of their revisions, and other kinds in their own."""
@@ -51,9 +50,6 @@ class Checker:
             self.line.pass_time(self.pods.lives.values(), event.at)
         if event.resource == CLAIMS:
             self.claims.see(event)
-            meta = event.object["metadata"]
-            claim = self.claims.allocated.get(meta["uid"])
-            self.hours.see(meta["uid"], meta["namespace"], claim.charge if claim else Fraction(), event.at)
         elif event.resource == PODS and ours:
             self.pods.see(event)
         elif event.resource == JOBS and ours:
