@@ -17,7 +17,7 @@ from gpuslice.kube.client import connect
 from gpuslice.kube.kubeconfig import Cluster
 from gpuslice.sandbox.pki import Authority
 from tests.cli.running import completions, gpuslice
-from tests.controller.manifests import claim, request
+from tests.controller.manifests import claim, pod, request
 from tests.kube.proxy import proxy_to
 
 pytestmark = pytest.mark.cluster
@@ -79,7 +79,8 @@ ARGUMENTS = {
     "rebalance": ["g", "--auto"],
     "drain": ["n", "gpu-0"],
     "cleanup": ["--dry-run"],
-    "check": ["{claim}"],
+    "check": ["{folder}/claim.json"],
+    "convert": ["{folder}/pod.json"],
 }
 
 
@@ -253,6 +254,9 @@ def test_a_broken_file_is_not_quoted(tmp_path):
 
 def test_every_request_of_every_command_is_made_as_the_user_given(plane, tmp_path):
     (tmp_path / "claim.json").write_text(json.dumps(claim("c", request())))
+    half, old_style = {"limits": {"nvidia.com/gpu": 1, "nvidia.com/gpumem-percentage": 50}}, pod("p")
+    old_style["spec"]["containers"][0]["resources"] = half  # A percentage needs the cluster's GPU sizes.
+    (tmp_path / "pod.json").write_text(json.dumps(old_style))
     plane.kubectl(
         "create",
         "clusterrolebinding",
@@ -275,7 +279,7 @@ def test_every_request_of_every_command_is_made_as_the_user_given(plane, tmp_pat
             gpuslice(
                 *flags,
                 name,
-                *(each.format(claim=tmp_path / "claim.json") for each in ARGUMENTS.get(name, ())),
+                *(each.format(folder=tmp_path) for each in ARGUMENTS.get(name, ())),
             )
             assert identities() == {("ann", "a", "b")}, name
         completions(*flags, "why", "")
