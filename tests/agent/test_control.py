@@ -139,3 +139,15 @@ def test_the_audit_reports_what_escaped_and_nothing_else(machine):
     for program in (overdrawn, intruder, bypassing):
         program.kill()
     eventually(lambda: not machine.status().findings)
+
+
+def test_the_status_has_a_brief_peak_and_the_refusals_from_which_a_program_did_not_recover(machine):
+    name = machine.add()
+    program = machine.puppet(name)
+    program("free(alloc(GIB))")
+    assert machine.use(name).peak_memory >= GIB + CONTEXT
+    with refused():
+        program("alloc(3 * GIB)")
+    program.kill()
+    eventually(lambda: machine.use(name).refusals)
+    assert (machine.use(name).refusals, machine.use(name).wanted_memory) == (1, 3 * GIB + CONTEXT)

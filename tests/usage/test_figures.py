@@ -6,6 +6,7 @@ import pytest
 from msgspec.structs import replace
 
 from gpuslice.accounting.borrowing import BorrowedTime
+from gpuslice.accounting.pages import Figures
 from gpuslice.accounting.subjects import MAX_LABEL_CHARACTERS, label_in, labels_of, workload_of
 from gpuslice.api.core import Pod
 from gpuslice.api.decode import convert
@@ -241,3 +242,19 @@ def test_labels_that_tell_pods_apart_are_dropped_and_too_many_are_cut():
     many = labels_of([pod_with(labels={f"example.com/key-{n}": "x" * 60 for n in range(99)} | {"team": "x"})])
     assert len(many) < MAX_LABEL_CHARACTERS + 10
     assert (label_in(many, "team"), label_in(many, "example.com/key-98")) == ("x", "(other)")
+
+
+def test_refusals_of_memory_count_once_across_a_failover_and_a_restart_of_the_agent(rig):
+    rig.busy["p"] = 50
+    rig.start("p", compute=50)
+    (meter,) = rig._totals["a"].meters.values()
+    for count, wanted in ((2, 3), (2, 3), (5, 7), (1, 2)):
+        meter.note_refusals(rig.now, count, wanted * GIB, agent_uptime=1e9)
+        rig.run(30)
+        rig.fail_over()
+        rig.round()
+    total = Figures()
+    for page in rig.history().pages:
+        for figures in page.figures:
+            total.add(figures)
+    assert (total.memory_refusals, total.wanted_memory) == (6, 7 * 1024)

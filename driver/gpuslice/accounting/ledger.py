@@ -43,6 +43,7 @@ class Account(Struct, array_like=True, gc=False):
     """The part of the plugin's total that has been counted, as is `used`."""
     used: int = 0
     peak_memory: int = 0
+    refusals: int = 0
 
 
 class Ledger:
@@ -157,7 +158,7 @@ class _Count:
         last = min(read_at, account.released or read_at)
         stop = min(last, self._until)
         if totals.measured < account.measured - _COUNTED_AFRESH:
-            account.measured = account.used = 0
+            account.measured = account.used = account.refusals = 0
         if stop <= account.read_at or totals.measured < account.measured:
             return
         span, length = last - account.read_at, stop - account.read_at
@@ -181,6 +182,11 @@ class _Count:
             peak = totals.peak_memory if totals.peak_memory > account.peak_memory else totals.recent_memory
             figures.peak_memory = max(figures.peak_memory, -(-peak // MIB))
             figures.peak_compute = max(figures.peak_compute, totals.recent_compute)
+        if totals.refusals > account.refusals:
+            figures = self.row(series)
+            figures.memory_refusals += totals.refusals - account.refusals
+            figures.wanted_memory = max(figures.wanted_memory, -(-totals.wanted_memory // MIB))
+            account.refusals = totals.refusals
         account.read_at, account.peak_memory = stop, totals.peak_memory
 
     def _hours_of(self, since: int, until: int) -> Iterator[tuple[int, int]]:

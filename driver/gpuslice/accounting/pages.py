@@ -68,6 +68,10 @@ class Figures(Struct, array_like=True, gc=False):
     """The largest slice's memory, in MiB."""
     slice_compute: int = 0
     """The largest guarantee of a slice, in percent."""
+    wanted_memory: int = 0
+    """The size that would have avoided the refusals, in MiB."""
+    memory_refusals: int = 0
+    """A sum: how often a process was refused memory, and did not recover."""
 
     def add(self, more: "Figures") -> None:
         self.held += more.held
@@ -86,6 +90,9 @@ class Figures(Struct, array_like=True, gc=False):
             self.slice_memory = more.slice_memory
         if more.slice_compute > self.slice_compute:
             self.slice_compute = more.slice_compute
+        if more.memory_refusals:
+            self.memory_refusals += more.memory_refusals
+            self.wanted_memory = max(self.wanted_memory, more.wanted_memory)
 
 
 Rows = dict[Series, Figures]

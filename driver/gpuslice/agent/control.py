@@ -56,6 +56,9 @@ class Mount(Struct, frozen=True):
 class SliceUse(Struct, frozen=True, kw_only=True):
     slice: Slice
     memory: int  # Bytes in use, contexts included.
+    peak_memory: int = 0  # The most that was in use at any instant of the last 10 to 20 seconds.
+    refusals: int = 0  # Since the agent started, the refusals of memory from which a process did not recover.
+    wanted_memory: int = 0  # The size that would have avoided the last of them.
     busy_ns: int  # GPU time since the agent started, less what is known to have gone on collectives.
     charged_ns: int = 0  # The same, with the collectives.
     ungated: int = 0  # The percent of the GPU's time that it is using through something other than CUDA.

@@ -159,9 +159,13 @@ class _ControlServer:
         audit = self._driver.audits.get(tenant.slice.gpu)
         strays = audit.strays.get(tenant.slice.id, {}) if audit else {}
         pids = {client.process.pid for client in tenant.clients if client.process}
+        tenant.demand.settle(now := time.monotonic())
         return SliceUse(
             slice=tenant.slice,
             memory=tenant.ledger.used,
+            peak_memory=tenant.demand.peak(now, tenant.ledger.used),
+            refusals=tenant.demand.refusals,
+            wanted_memory=tenant.demand.wanted,
             busy_ns=tenant.scheduler.loads[tenant.slice.id].total,
             charged_ns=tenant.scheduler.loads[tenant.slice.id].charged,
             ungated=audit.time.ungated.get(tenant.slice.id, 0) if audit else 0,

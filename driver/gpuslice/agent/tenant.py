@@ -20,6 +20,7 @@ from gpuslice.agent.processes import Process
 from gpuslice.agent.store import SLICE_SOCKET, HeldMemory, Record, Store
 from gpuslice.agent.token_scheduler import TokenScheduler
 from gpuslice.agent.wire import Answer, Kind, Message
+from gpuslice.sharing.demand import Demand
 from gpuslice.sharing.ledger import Ledger
 
 log = logging.getLogger(__name__)
@@ -58,6 +59,7 @@ class Tenant:
     ) -> None:
         self.record = record
         self.ledger = Ledger(record.slice.memory)
+        self.demand = Demand()
         self.clients: list[Client] = []
         self.scheduler = scheduler
         self._store = store
@@ -277,11 +279,15 @@ class Tenant:
 
     def _ask(self, client: Client, message: Message) -> None:
         self.refresh(but=client)
-        grows = message.b > self.ledger.held(client.holder)
-        if grows and time.monotonic() < self._rejoin_until and not all(other.link for other in self.clients):
+        now, held = time.monotonic(), self.ledger.held(client.holder)
+        if message.b > held and now < self._rejoin_until and not all(other.link for other in self.clients):
             self._answer(client, Answer.LATER, message.serial)
             return
         granted = self.ledger.ask(client.holder, message.a, message.b)
+        if granted is None:
+            self.demand.refused(now, client.holder, message.a - held, self.ledger.used)
+        else:
+            self.demand.granted(now, client.holder, granted - held)
         self._publish()  # Before the answer, or our death could leave two processes promised the same bytes.
         answer = Answer.REFUSED if granted is None else Answer.GRANTED
         self._answer(client, answer, message.serial, granted or 0, self.ledger.free)
@@ -313,6 +319,7 @@ class Tenant:
     def _drop(self, client: Client) -> None:
         self.clients.remove(client)
         self.ledger.release(client.holder)
+        self.demand.ended(client.holder)
         if client.process:
             self._unseen.pop(client.process.pid, None)
         if client.link:
@@ -325,6 +332,7 @@ class Tenant:
     def _publish(self) -> None:
         """Tells each process how it stands should the agent vanish, and saves what the next must know."""
         self.ledger.unseen = sum(self._unseen.values())
+        self.demand.note_used(time.monotonic(), self.ledger.used)
         ceilings = self.ledger.ceilings()
         limit = self.slice.limit or 100
         for client in self.clients:

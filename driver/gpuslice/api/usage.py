@@ -52,6 +52,10 @@ class SliceTotals(msgspec.Struct, array_like=True, gc=False):
     age: _Amount = 0
     """The time since it was last read, or since it was unprepared if it has `ended`."""
     ended: bool = False
+    refusals: _Amount = 0
+    """How often a process was refused memory, and did not recover."""
+    wanted_memory: _Amount = 0
+    """The size that would have avoided the last of those."""
 
 
 def slice_id_of(claim_uid: str, request: str, device: str, share_id: str) -> int:

@@ -87,8 +87,10 @@ class UsageReader:
             for claim, each in self.held():
                 if counted := self.reported.get(each.id):
                     meter = self._totals.of(_id_of(claim, each), time.time())
+                    meter.note_refusals(time.time(), counted.refusals, counted.wanted_memory, status.uptime)
                     meter.read_total(time.time(), counted.charged_ns / 1e9, status.uptime)
-                    meter.note_peaks(counted.memory, use_of(self.slices[each.id], now).compute)
+                    peak = max(counted.memory, counted.peak_memory)
+                    meter.note_peaks(peak, use_of(self.slices[each.id], now).compute)
             await asyncio.sleep(interval)
 
     async def _follow_nvml(self, interval: float) -> NoReturn:

@@ -29,6 +29,16 @@ class Meter(Struct, rename="camel"):
     peaks: dict[int, tuple[int, int]] = field(default_factory=dict)
     """The most memory and compute in each of the last two minutes that have a reading."""
     ended: bool = False
+    refusals: int = 0
+    agent_refusals: int = 0
+    wanted_memory: int = 0
+
+    def note_refusals(self, now: float, count: int, wanted: int, agent_uptime: float) -> None:
+        """Takes the agent's count, which begins again when the agent does. Call it before `read_total`."""
+        goes_on = count >= self.agent_refusals and agent_uptime >= now - self.read_at
+        if gained := count - self.agent_refusals if goes_on else count:
+            self.refusals, self.wanted_memory = self.refusals + gained, wanted
+        self.agent_refusals = count
 
     def read_total(self, now: float, total: float, agent_uptime: float) -> None:
         """Takes the agent's count, which covers the time for which the plugin was away, but not the agent."""
@@ -75,7 +85,7 @@ class Totals(Struct):
         if (meter := self.meters.get(slice_id)) is None:
             meter = self.meters[slice_id] = Meter(now)
         elif meter.ended:  # Its claim has been prepared again.
-            meter.ended, meter.read_at, meter.agent_total = False, now, None
+            meter.ended, meter.read_at, meter.agent_total, meter.agent_refusals = False, now, None, 0
         return meter
 
     def keep_up(self, prepared: Collection[int], now: float) -> None:
@@ -100,6 +110,8 @@ class Totals(Struct):
                 recent_compute=max((compute for _, compute in meter.peaks.values()), default=0),
                 age=max(0, round((now - meter.read_at) * 1000)),
                 ended=meter.ended,
+                refusals=meter.refusals,
+                wanted_memory=meter.wanted_memory,
             )
             for slice_id, meter in self.meters.items()
         )

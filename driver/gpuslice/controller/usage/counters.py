@@ -26,6 +26,7 @@ _COUNTERS = {
     "idle": ("idle_gpu_seconds", "The measured GPU time that it did not use.", 1000),
     "waited": ("waited_seconds", "The time that its pods waited for GPUs.", 1000),
     "evictions": ("evictions", "Its pods that the controller evicted.", 1),
+    "memory_refusals": ("memory_refusals", "Refusals of GPU memory from which a process did not recover.", 1),
 }
 
 
