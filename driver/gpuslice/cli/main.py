@@ -6,6 +6,7 @@ import typer
 
 from gpuslice import __version__
 from gpuslice.cli import (
+    advise,
     agent,
     check,
     cleanup,
@@ -50,6 +51,7 @@ for _command in (
     why,
     queues,
     usage,
+    advise,
     doctor,
     check,
     convert,
