@@ -144,7 +144,7 @@ def test_the_audit_reports_what_escaped_and_nothing_else(machine):
 def test_the_status_has_a_brief_peak_and_the_refusals_from_which_a_program_did_not_recover(machine):
     name = machine.add()
     program = machine.puppet(name)
-    program("free(alloc(GIB))")
+    program('call("cuMemFree_v2", alloc(GIB))')
     assert machine.use(name).peak_memory >= GIB + CONTEXT
     with refused():
         program("alloc(3 * GIB)")

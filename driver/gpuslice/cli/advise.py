@@ -32,7 +32,7 @@ def advise(
     since: Annotated[
         str,
         typer.Option(
-            metavar="TIME", help="Judge by the use since this long ago, or since a time like 2026-03-01."
+            metavar="TIME", help="Go by the use since this long ago, or since a time like 2026-03-01."
         ),
     ] = "7d",
     min_history: Annotated[
