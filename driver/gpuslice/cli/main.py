@@ -29,6 +29,7 @@ from gpuslice.cli import (
     simulate_queue,
     simulate_share,
     top,
+    ui,
     usage,
     why,
 )
@@ -52,6 +53,7 @@ for _command in (
     queues,
     usage,
     advise,
+    ui,
     doctor,
     check,
     convert,

@@ -40,6 +40,9 @@ Namespace = Annotated[
 AllNamespaces = Annotated[
     bool, typer.Option("--all-namespaces", "-A", help="Cover every namespace, and ignore -n.")
 ]
+GpusliceNamespace = Annotated[
+    str, typer.Option(metavar="NAME", help="The namespace in which the chart is installed.")
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print only JSON on standard output.")]
 
 
@@ -72,6 +75,13 @@ async def connect_to_cluster(
         raise GpusliceError(
             f"the server's answer is not one that Kubernetes gives ({error}): check the kubeconfig's server"
         ) from error
+
+
+def check_gpuslice_namespace(name: str) -> None:
+    from gpuslice.api.validation import is_dns_label
+
+    if not is_dns_label(name):
+        raise BadInput(f"{name[:80]!r} cannot be the name of a namespace: correct --gpuslice-namespace")
 
 
 def seconds(flag: str, text: str) -> float:

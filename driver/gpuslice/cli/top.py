@@ -51,9 +51,7 @@ def top(
         str, typer.Option(metavar="TIME", help="Mark a slice as idle once it has run nothing for this long.")
     ] = "30m",
     as_json: options.AsJson = False,
-    gpuslice_namespace: Annotated[
-        str, typer.Option(metavar="NAME", help="The namespace in which the chart is installed.")
-    ] = DEFAULT_NAMESPACE,
+    gpuslice_namespace: options.GpusliceNamespace = DEFAULT_NAMESPACE,
     kubeconfig: options.Kubeconfig = None,
     context: options.Context = None,
 ) -> None:
@@ -62,7 +60,6 @@ def top(
     On a terminal the view stays current until you press q. In a pipe it is printed once.
     """
 
-    from gpuslice.api.validation import is_dns_label
     from gpuslice.commands.top.cluster_watch import ClusterWatch
     from gpuslice.commands.top.layout import Layout
 
@@ -70,10 +67,7 @@ def top(
         raise BadInput(
             f"--interval is {interval}: give 0.5s or more, since each reading asks every plugin in view"
         )
-    if not is_dns_label(gpuslice_namespace):
-        raise BadInput(
-            f"{gpuslice_namespace[:80]!r} cannot be the name of a namespace: correct --gpuslice-namespace"
-        )
+    options.check_gpuslice_namespace(gpuslice_namespace)
     columns = shutil.get_terminal_size((_COLUMNS_IN_A_PIPE, 24)).columns
     idle_seconds = options.seconds("--idle-after", idle_after)
 

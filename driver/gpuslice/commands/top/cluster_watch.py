@@ -107,6 +107,10 @@ class ClusterWatch:
                 )
         return [self._snapshots[name] for name in names]
 
+    def claim(self, node: str, key: str) -> ResourceClaim:
+        """Returns the claim of a slice that `nodes` has just listed."""
+        return self._claims[node][key]
+
     def missing(self) -> Iterator[str]:
         """Yields a sentence, with a fix, for each thing that cannot be shown."""
         names = self._names()

@@ -21,6 +21,7 @@ from gpuslice.commands.top.snapshot import HEALTHY, UNKNOWN, Amount, Gpu, Node, 
 Line = list[Span]
 Detail = Literal["node", "gpu", "slice"]
 
+IDLE_SECONDS = 1800
 _NARROWEST, _WIDEST = 80, 140
 _NOISE_IN_PRODUCT = re.compile(r"^(NVIDIA|Tesla) |.* (?=MIG )|-(SXM[0-9]?|PCIE)\b| HBM[0-9]e?\b")
 
@@ -31,7 +32,7 @@ class Layout:
 
     columns: int
     detail: Detail = "slice"
-    idle_after: float = 1800
+    idle_after: float = IDLE_SECONDS
     of: str = ""
     """What was asked for, such as job/train, if not whole namespaces."""
 
@@ -63,25 +64,25 @@ class Layout:
         counts += f" of {self.of}" * bool(self.of) + f" in {namespace}" * bool(namespace)
         counts += f" and {others} more{' (-A)' * (not self.of)}" * bool(others)
         title: Line = [(counts, "bold")]
-        problems = Counter(words for node in nodes for words in _problems(node))
+        problems = Counter(words for node in nodes for words in problems_of(node))
         problems["idle"] = sum(map(self._is_idle, slices))
         title += [(f"  {count} {words}", _colour(words)) for words, count in problems.items() if count]
         columns = f"{'':{self._label + 2}}{'MEMORY':{self._bar + self._figures + 3}}TIME"
         return [title, *self._totals(gpus), [], [(columns, FAINT)]]
 
     def body(self, node: Node) -> list[Line]:
-        problems = Counter(_problems(node))
+        problems = Counter(problems_of(node))
         if self.detail == "node":
             problems["idle"] = sum(self._is_idle(each) for gpu in node.gpus for each in gpu.slices)
             remarks = [
                 (w if w.endswith("down") else f"{n} {w}", _colour(w)) for w, n in problems.items() if n
             ]
-            free = sum(map(_is_free, node.gpus))
+            free = sum(map(is_free, node.gpus))
             remark = remarks[0] if remarks else (f"{free} free" if free else "", FAINT)
-            return [self._row([(node.name, "bold")], *_sums(node.gpus), remark)]
+            return [self._row([(node.name, "bold")], *sums_of(node.gpus), remark)]
         down = [(f"  {words}", "red") for words in problems if words.endswith("down")]
         lines: list[Line] = [[*_fitted([(node.name, "bold")], min(len(node.name), 64)), *down]]
-        for _, alike in groupby(node.gpus, lambda gpu: gpu.product if _is_free(gpu) else id(gpu)):
+        for _, alike in groupby(node.gpus, lambda gpu: gpu.product if is_free(gpu) else id(gpu)):
             lines += self._gpus(list(alike))
         return lines
 
@@ -99,7 +100,7 @@ class Layout:
             figures = (bars.number(each, scale) for each in (amount.used, amount.guaranteed, amount.limit))
             return "  {} used, {} guaranteed, of {} ".format(*figures) + unit
 
-        memory, time = _sums(gpus)
+        memory, time = sums_of(gpus)
         rows = (
             ("memory  ", memory, in_words(memory, GIB, "GiB")),
             ("time    ", time, in_words(time, ALL_COMPUTE, "GPUs")),
@@ -111,8 +112,8 @@ class Layout:
         """Yields the lines for one GPU, or one line for several that are free."""
         gpu = alike[0]
         name = gpu.name if len(alike) == 1 else f"{gpu.name}..{alike[-1].name.removeprefix('gpu-')}"
-        label = [(f"  {name} ", ""), (_NOISE_IN_PRODUCT.sub("", gpu.product), FAINT)]
-        if _is_free(gpu):
+        label = [(f"  {name} ", ""), (short_product(gpu.product), FAINT)]
+        if is_free(gpu):
             remark = ("free" if len(alike) == 1 else f"{len(alike)} free", FAINT)
             yield self._row(label, gpu.memory, gpu.compute, remark, figures=False)
             return
@@ -193,18 +194,26 @@ def with_own_totals(node: Node) -> Node:
     def summed(gpu: Gpu) -> Gpu:
         if gpu.memory.guaranteed is not None or gpu.memory.used is not None or not gpu.slices:
             return gpu
-        memory = replace(bars.total([each.memory for each in gpu.slices]), limit=gpu.memory.limit)
-        time = replace(bars.total([each.compute for each in gpu.slices]), limit=gpu.compute.limit)
-        return replace(gpu, memory=memory, compute=time)
+        return with_slices_summed(gpu)
 
     return replace(node, gpus=tuple(map(summed, node.gpus)))
 
 
-def _sums(gpus: Sequence[Gpu]) -> tuple[Amount, Amount]:
+def with_slices_summed(gpu: Gpu) -> Gpu:
+    memory = replace(bars.total([each.memory for each in gpu.slices]), limit=gpu.memory.limit)
+    time = replace(bars.total([each.compute for each in gpu.slices]), limit=gpu.compute.limit)
+    return replace(gpu, memory=memory, compute=time)
+
+
+def short_product(product: str) -> str:
+    return _NOISE_IN_PRODUCT.sub("", product)
+
+
+def sums_of(gpus: Sequence[Gpu]) -> tuple[Amount, Amount]:
     return bars.total([gpu.memory for gpu in gpus]), bars.total([gpu.compute for gpu in gpus])
 
 
-def _problems(node: Node) -> Iterator[str]:
+def problems_of(node: Node) -> Iterator[str]:
     if "down" in (node.plugin, node.agent):
         yield "agent down" if node.agent == "down" else "plugin down"
     yield from (describe_state(gpu.state) for gpu in node.gpus if gpu.state not in (HEALTHY, UNKNOWN))
@@ -216,7 +225,7 @@ def _colour(problem: str) -> str:
     )
 
 
-def _is_free(gpu: Gpu) -> bool:
+def is_free(gpu: Gpu) -> bool:
     """Returns whether a GPU is unclaimed and all but unused. The driver itself holds a few megabytes."""
     is_used = (gpu.compute.used or 0) >= 1 or (gpu.memory.used or 0) > (gpu.memory.limit or 0) / 200
     return gpu.state == HEALTHY and gpu.memory.guaranteed == 0 and not is_used

@@ -1,0 +1,81 @@
+"""Answers the page's questions with the user's own rights. A question is the query of an address."""
+
+import asyncio
+import time
+from collections.abc import Mapping
+
+from gpuslice import __version__
+from gpuslice.api.errors import BadInput
+from gpuslice.api.validation import is_dns_label
+from gpuslice.commands.diagnosis.reader import ClusterReader, Forbidden, needs_permission
+from gpuslice.commands.ui import map_view, queue_view, usage_view, workload_view
+from gpuslice.commands.ui.live_map import LiveMap
+from gpuslice.commands.usage import history, report, spreadsheet
+from gpuslice.kube.client import Client
+from gpuslice.kube.kinds import CLAIMS
+
+Query = Mapping[str, str]
+
+_LONGEST_BY_THE_HOUR = 3 * 86_400_000
+
+
+class Answers:
+    """Covers `namespace`, or all if that is empty. With `widen`, it covers all if the user may see them."""
+
+    def __init__(self, client: Client, own_namespace: str, namespace: str, *, widen: bool) -> None:
+        self.live_map = LiveMap(client, own_namespace, self.namespace)
+        self._client, self._namespace, self._widen = client, namespace, widen
+
+    async def namespace(self) -> str:
+        """Returns what the page covers. That is settled by the cluster's first answer, which may be late."""
+        if self._widen:
+            try:
+                with needs_permission("list resourceclaims"):
+                    await self._client.request("GET", CLAIMS.path(), query={"limit": "1"})
+                self._namespace = ""
+            except Forbidden:
+                pass
+            self._widen = False
+        return self._namespace
+
+    async def about(self) -> object:
+        return {"version": __version__, "namespace": await self.namespace()}
+
+    async def map(self, query: Query) -> map_view.Map:
+        return await self.live_map.view(map_view.read_filter(query))
+
+    async def queues(self, query: Query) -> queue_view.Queues:
+        reader = ClusterReader(self._client)
+        return await queue_view.read(reader, await self.namespace(), query.get("queue", ""))
+
+    async def workload(self, query: Query) -> workload_view.WorkloadPage:
+        namespace = _checked(query.get("namespace", ""))
+        return await workload_view.read(ClusterReader(self._client), namespace, query.get("workload", ""))
+
+    async def usage(self, query: Query) -> usage_view.Charts:
+        found, by, namespace, hourly = await self._history(query)
+        # At thousands of nodes this takes a second, in which the other views must still be answered.
+        return await asyncio.to_thread(usage_view.charts_of, found, by, namespace, hourly=hourly)
+
+    async def csv(self, query: Query) -> str:
+        found, by, namespace, _ = await self._history(query)
+        return spreadsheet.as_csv(report.report(found.pages, by, namespace, found.prices).rows)
+
+    async def _history(self, query: Query) -> tuple[history.History, str, str, bool]:
+        """Returns the history, the grouping, the namespace, and whether the pages are all of one hour."""
+        by, now = query.get("by") or "queue", int(time.time() * 1000)
+        report.check_grouping(by)
+        since = history.instant_of("since", query.get("since") or "7d", now)
+        until = history.instant_of("until", query.get("until") or "now", now)
+        namespace = _checked(query["namespace"]) if query.get("namespace") else await self.namespace()
+        hourly = min(until, now) - since <= _LONGEST_BY_THE_HOUR and usage_view.has_hours(since, now)
+        found = await history.read(self._client, namespace, since, until, now, hourly=hourly)
+        if workload := query.get("workload"):
+            found.pages = [usage_view.rows_of(page, workload) for page in found.pages]
+        return found, by, namespace, hourly
+
+
+def _checked(namespace: str) -> str:
+    if not is_dns_label(namespace):
+        raise BadInput(f"{namespace[:80]!r} cannot be the name of a namespace: correct the address")
+    return namespace
