@@ -112,7 +112,7 @@ $(UV):
 	@touch $@
 
 .venv/dev: pyproject.toml | $(UV)
-	$(UV) pip install --quiet --python .venv --editable ".[sandbox,plots,test,lint]"
+	$(UV) pip install --quiet --python .venv --editable ".[sandbox,plots,test,browser,lint]"
 	@touch $@ .venv/base
 
 clean:

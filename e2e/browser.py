@@ -22,5 +22,8 @@ def chromium():
         lack = pytest.fail if os.environ.get("GPUSLICE_REQUIRE_BROWSER") == "1" else pytest.skip
         lack(f"none of {', '.join(_NAMES)} is on PATH: install your system's package chromium")
     expect.set_options(timeout=60_000)
-    with sync_playwright() as playwright, closing(playwright.chromium.launch(executable_path=program, args=_OFFLINE)) as browser:
+    with (
+        sync_playwright() as playwright,
+        closing(playwright.chromium.launch(executable_path=program, args=_OFFLINE)) as browser,
+    ):
         yield browser

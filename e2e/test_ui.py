@@ -52,7 +52,7 @@ def address(scene, cluster):
 
 @pytest.fixture
 def page(browser):
-    """Fails the test if a script throws, the security policy is broken, or anything is asked of another host."""
+    """Fails the test if a script throws, the security policy is broken, or another host is asked."""
     wrong = []
     with closing(browser.new_context()) as context:
         page = context.new_page()
@@ -127,8 +127,12 @@ def test_usage_is_drawn_in_both_themes_and_downloads_as_csv(page, address):
 
 def test_a_member_with_the_role_view_sees_their_own_namespace_and_no_other(page, scene, cluster, tmp_path):
     team, other = scene
-    (kubeconfig := tmp_path / "kubeconfig").write_text(team.kubectl("config", "view", "--minify", "--flatten"))
-    cluster.kubectl(f"--kubeconfig={kubeconfig}", "config", "set-context", "--current", f"--namespace={team.namespace}")
+    (kubeconfig := tmp_path / "kubeconfig").write_text(
+        team.kubectl("config", "view", "--minify", "--flatten")
+    )
+    cluster.kubectl(
+        f"--kubeconfig={kubeconfig}", "config", "set-context", "--current", f"--namespace={team.namespace}"
+    )
     with ui(kubeconfig, "--as=ann") as address:
         page.goto(address)
         expect(page.locator("#scope")).to_contain_text(team.namespace)

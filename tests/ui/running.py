@@ -6,6 +6,7 @@ import socket
 import subprocess
 import sys
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 
@@ -13,7 +14,10 @@ from pathlib import Path
 def ui(kubeconfig, *words):
     """Yields the address that it prints. Ctrl-C must then end it, with nothing but its one note."""
     command = [Path(sys.executable).parent / "gpuslice", "ui", f"--kubeconfig={kubeconfig}", *words]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    # A shell that runs the tests in the background has them ignore Ctrl-C, and their children would too.
+    heed = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    with subprocess.Popen(command, **pipes, preexec_fn=heed) as process:
         try:
             address = process.stdout.readline().strip()
             assert address, process.stderr.read()

@@ -9,6 +9,8 @@ from gpuslice.commands.ui.map_view import NODES_ON_A_PAGE, Filter, map_of
 from gpuslice.commands.ui.usage_view import charts_of, rows_of
 from gpuslice.commands.usage.history import History
 from gpuslice.commands.usage.report import report
+from gpuslice.commands.why.alike import group_alike
+from gpuslice.commands.why.answer import Answer, State
 
 GIB = 1 << 30
 PARENTS = {"research": "", "vision": "research", "ocr": "vision", "speech": ""}
@@ -104,3 +106,13 @@ def test_the_bars_add_up_to_the_commands_rows_and_a_day_with_nothing_has_its_pla
 
 def test_a_workloads_history_has_no_other_workload():
     assert [each.workload for each in rows_of(page("day", 0, a=1, ab=1), "job/a").series] == ["job/a"]
+
+
+def test_a_gangs_members_get_one_explanation_though_it_names_one_of_them():
+    told = {
+        "state": State.WAITING,
+        "reason": "NoRoom",
+        "summary": "no room",
+        "message": "Pod t/rank-x does not fit.",
+    }
+    assert len(group_alike([Answer(pod=name, **told) for name in ("rank-w", "rank-x")])) == 1

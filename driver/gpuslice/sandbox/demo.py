@@ -74,6 +74,9 @@ def run(directory: Path, *, keep: bool) -> None:
     if state and keep:
         _say("The sandbox is still up, with the demo's pods. To look around:")
         print(f"{report.exports(state)}\nkubectl get pods,resourceclaims\n")
+        print(
+            f"For the web page, run this and open the address that it prints:\n{report.ui_command(state)}\n"
+        )
         print(f"To remove it: {report.down_command(state)}")
     else:
         _say("Done. Nothing is left running." + (" With --keep, the cluster stays up." if state else ""))

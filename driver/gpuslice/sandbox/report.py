@@ -41,12 +41,18 @@ def exports(state: State) -> str:
 
 
 def down_command(state: State) -> str:
-    """Returns the command that removes this sandbox, as it must be typed here.
+    """Returns the command that removes this sandbox, as it must be typed here."""
+    where = [] if state.directory == default_directory().resolve() else ["--state-dir", str(state.directory)]
+    return _as_typed("sandbox", "down", *where)
 
-    gpuslice may be in a virtual environment that is not active.
-    """
+
+def ui_command(state: State) -> str:
+    return _as_typed("ui", "--kubeconfig", str(state.cluster.kubeconfig))
+
+
+def _as_typed(*words: str) -> str:
+    """Returns a command line for gpuslice, which may be in a virtual environment that is not active."""
     script = Path(sys.executable).with_name("gpuslice")
     sudo = ["sudo"] if "SUDO_UID" in os.environ and os.geteuid() == 0 else []
     plain = not script.exists() or (not sudo and shutil.which("gpuslice") == str(script))
-    where = [] if state.directory == default_directory().resolve() else ["--state-dir", str(state.directory)]
-    return shlex.join([*sudo, "gpuslice" if plain else str(script), "sandbox", "down", *where])
+    return shlex.join([*sudo, "gpuslice" if plain else str(script), *words])

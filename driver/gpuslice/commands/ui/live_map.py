@@ -23,7 +23,9 @@ from gpuslice.kube.kinds import QUEUES
 _ROUND_SECONDS = 2
 _QUEUES_SECONDS = 10
 _ANSWER_SECONDS = 5
-# A first look waits this long for use to be measured, and then shows the guarantees alone.
+# After this long with nobody looking, a look counts as a first one.
+_STALE_SECONDS = 30
+# A first look waits this long for use to be measured, and then shows what there is.
 _FIRST_ROUND_SECONDS = 1
 
 
@@ -36,7 +38,7 @@ class LiveMap:
         self._in_view: set[str] = set()
         self._usages: dict[str, NamespaceUsage] = {}
         self._parents: dict[str, str] = {}
-        self._queues_due = 0.0
+        self._queues_due = self._viewed_at = 0.0
 
     async def run(self) -> NoReturn:
         await self._wanted.wait()
@@ -62,6 +64,9 @@ class LiveMap:
         except TimeoutError:
             raise Unavailable(f"the API server has not answered for {_ANSWER_SECONDS} s") from None
         await self._read_queues(watch.namespace)
+        if time.monotonic() > self._viewed_at + _STALE_SECONDS:
+            self._measured.clear()
+        self._viewed_at = time.monotonic()
         self._wanted.set()
         with suppress(TimeoutError):
             await asyncio.wait_for(self._measured.wait(), _FIRST_ROUND_SECONDS)

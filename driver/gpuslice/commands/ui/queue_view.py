@@ -40,7 +40,7 @@ async def read(reader: ClusterReader, namespace: str, top: str) -> Queues:
     for pod in (pods or {}).values():
         gang, meta = gang_of(pod), pod.metadata
         members.setdefault((meta.namespace, gang.name if gang else meta.name, bool(gang)), []).append(pod)
-    listed, counts = [], Counter[str | None]()
+    listed, counts = list[Pending](), Counter[str | None]()
     for each in found.waiting:
         counts[each.queue] += 1
         if counts[each.queue] <= LISTED_IN_A_QUEUE and len(listed) < LISTED_IN_ALL:

@@ -50,7 +50,8 @@ async def read(reader: ClusterReader, namespace: str, workload: str) -> Workload
                 recorded_as = workload_of(pod)
             answers = await explain_targets(reader, namespace, targets)
     except (BadInput, Forbidden) as error:
-        return WorkloadPage(recorded_as=recorded_as, absent=str(error))
+        # The fix that follows the cause is for one who has typed a command.
+        return WorkloadPage(recorded_as=recorded_as, absent=str(error).partition(": ")[0])
     groups = group_alike(answers)
     pods = [each for group in groups for each in group if each.pod]
     return WorkloadPage(

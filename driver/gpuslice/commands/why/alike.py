@@ -14,12 +14,14 @@ def group_alike(answers: Iterable[Answer]) -> list[list[Answer]]:
     Answers are alike if they differ only in numbers, and in the names of their own pod, claims and node.
     """
     groups: dict[object, list[Answer]] = {}
+    general: dict[str, str] = {}
     for answer in answers:
-        text = "\n".join((answer.summary, answer.message, answer.fix, *answer.notes))
+        text = told = "\n".join((answer.summary, answer.message, answer.fix, *answer.notes))
         if answer.pod:
             # A claim is named after its pod, which Kubernetes shortens to make room for a random ending.
             text = re.sub(rf"(?<![\w.-]){re.escape(answer.pod[:40])}[\w.-]*", "", text)
-        text = _NUMBER.sub("", text.replace(answer.node, ""))
+        # All the members of a gang are told the same, which may name one of them.
+        text = general.setdefault(told, _NUMBER.sub("", text.replace(answer.node, "")))
         sizes = tuple((each.memory, each.compute, each.limit) for each in answer.devices)
         key = answer.namespace, answer.owner, bool(answer.pod), answer.state, answer.reason, text, sizes
         groups.setdefault(key, []).append(answer)

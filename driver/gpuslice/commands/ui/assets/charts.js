@@ -20,10 +20,13 @@ export function draw(canvas, { bars, hourly }, series) {
   const style = getComputedStyle(canvas);
   const colour = (name) => style.getPropertyValue(`--${name}`).trim();
   const write = (start, format) => new Date(start).toLocaleString("en", format);
+  const existing = Chart.getChart(canvas);
+  const hidden = existing?.data.datasets.filter((_, index) => !existing.isDatasetVisible(index)) ?? [];
   const data = {
     labels: bars.map(({ start }) => write(start, hourly && start % 86400000 ? HOUR : DAY)),
     datasets: series.map(([label, tone, value]) => ({
       label,
+      hidden: hidden.some((each) => each.label === label),
       data: bars.map(value),
       backgroundColor: colour(tone),
       maxBarThickness: 44,
@@ -52,7 +55,6 @@ export function draw(canvas, { bars, hourly }, series) {
     },
   };
   Chart.defaults.font.family = style.fontFamily;
-  const existing = Chart.getChart(canvas);
   if (existing) Object.assign(existing, { data, options }).update();
   else new Chart(canvas, { type: "bar", data, options });
 }

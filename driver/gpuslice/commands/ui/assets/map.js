@@ -35,7 +35,7 @@ function body(map) {
     notes(map.notes),
     totals(map),
     h("div", map.pages > 1 && overview(map)),
-    h("div.between", h("span", faint(shown), " ", clear), pager(map), legend(METER_LEGEND)),
+    h("div.between", h("span", faint(`${shown}. Figures are used / guaranteed.`), " ", clear), pager(map), legend(METER_LEGEND)),
     h("div.nodes", map.nodes.map(node)),
   ];
 }
@@ -111,8 +111,8 @@ function slice(of, on) {
   return h("div.row.slice", h("span.name", h("a", { href: address, title }, faint(`${of.namespace}/`), name), remark), amounts(of, on));
 }
 
-function amounts({ memory, compute }, on) {
-  const isFree = memory.guaranteed === 0 && !(compute.used >= 1);
+function amounts({ memory, compute, state }, on) {
+  const isFree = state === "healthy" && memory.guaranteed === 0 && !(compute.used >= 1);
   const figures = (amount, write, unit) => h("span.figures", `${write(amount.used)} `, faint(`/ ${write(amount.guaranteed)}${unit}`));
   return [
     h("span.amount", meter(memory, on.memory.limit), isFree ? h("span.figures.faint", `${gibibytes(memory.limit)} free`) : figures(memory, gibibytes, "")),

@@ -53,13 +53,13 @@ const measured = (row) => row.heldGpuHours - row.unknownGpuHours;
 
 export function totals({ total, priced }) {
   const remark = (text) => h("p.faint", text);
-  const share = (hours) => remark(hours == null ? "Nothing was measured" : `${percent(hours, measured(total))} of the measured hours`);
+  const share = (hours) => remark(hours == null || !measured(total) ? "Nothing was measured" : `${percent(hours, measured(total))} of the measured hours`);
   return tiles(
     tile("Held", number(total.heldGpuHours), "GPU hours", remark(`${number(total.borrowedGpuHours)} of them borrowed`)),
     tile("Used", number(total.usedGpuHours), "GPU hours", share(total.usedGpuHours)),
     tile("Wasted", number(total.idleGpuHours), "GPU hours idle", share(total.idleGpuHours)),
     total.waitedSeconds != null && tile("Waited", age(total.waitedSeconds), "by all pods", remark(count(total.evictions, "eviction"))),
-    priced && tile("Cost", number(total.cost), "", remark("At the chart's prices")),
+    priced && tile("Cost", number(total.cost), "", remark("Held hours at today's prices")),
   );
 }
 

@@ -19,7 +19,7 @@ export function workloadView(namespace, kind, name) {
       h("div.heading", h("div", h("h2", `Usage of ${recordedAs}`), h("p.faint", covered(usage))), h("form.tools", spanMenu())),
     body: (usage) => [
       notes(usage.notes),
-      usage.rows.length ? [totals(usage), useChart(usage)] : empty("Nothing is recorded for this time", "Hours show here within a minute of a pod's start."),
+      usage.rows.length ? [totals(usage), usage.total.heldGpuHours > 0 && useChart(usage)] : empty("Nothing is recorded for this time", "Hours show here within a minute of a pod's start."),
     ],
     after: drawUse,
   });
