@@ -8,14 +8,15 @@ from tests.chaos.scene import Scene
     ("reported", "blind", "agrees"),
     [
         ({"team": 70.5, "elsewhere": 99}, False, True),
-        ({"team": 72}, False, False),
+        ({"team": 70.9}, False, True),
+        ({"team": 71.2}, False, False),
         ({"team": 69}, False, False),
         ({"team": 60, "small": 10}, False, False),
         ({"team": 72}, True, True),
         ({"team": 76}, True, False),
     ],
 )
-def test_reported_gpu_time_must_be_within_a_percent_but_for_what_a_blind_leader_charges(
+def test_reported_gpu_time_must_be_within_a_percent_but_for_what_the_leader_sees_late(
     reported, blind, agrees
 ):
     scene = Scene()

@@ -10,6 +10,7 @@ from e2e.chaos.checker.watch import Event
 
 TOLERANCE = 0.01
 _LEASE_SECONDS = 10
+_LAG_SECONDS = 0.5
 
 
 class Hours:
@@ -39,14 +40,16 @@ class Hours:
     ) -> None:
         """For when no claim is left. No namespace's error may make up for another's.
 
-        While the leader is `blind`, it charges for what has been freed, until it sees again or is deposed.
-        In a run of two minutes that alone can be a percent, so it is allowed for.
+        The leader charges from its decision, before the write, until its watch shows the release. While it is
+        `blind`, that is until it sees again or is deposed. For claims that last seconds on a busy machine,
+        either can be a percent, so both are allowed for. The benchmark's figure, `error`, allows for neither.
         """
         late = sum(
             gpus
             * max((min(end - at, _LEASE_SECONDS) for begin, end in blind if begin <= at < end), default=0)
             for at, gpus in self._falls
         )
+        late += _LAG_SECONDS * sum(gpus for _, gpus in self._falls)
         self.reported = {name: reported.get(name, 0) for name in self._namespaces}
         if self.error > TOLERANCE + late / (sum(self.held.values()) or 1):
             pairs = (f"{name} {self.reported[name]:.1f} for {self.held[name]:.1f}" for name in self.reported)
