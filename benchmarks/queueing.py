@@ -16,7 +16,7 @@ from statistics import mean
 from rich.console import Console
 from rich.progress import track
 
-from benchmarks import queueing_gang, queueing_starvation, queueing_topology
+from benchmarks import queueing_gang, queueing_starvation, queueing_teams, queueing_topology
 from benchmarks.queueing_fixed import fixed_classes
 from benchmarks.queueing_prediction import accuracy
 from benchmarks.report import Report
@@ -183,7 +183,7 @@ def add_waits(report: Report, folder: Path, names: list[str], seeds: int, jobs: 
 
 
 def main() -> int:
-    parts = [*CASES, "starvation", "gang", "topology"]
+    parts = [*CASES, "starvation", "gang", "topology", "teams"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--traces", type=Path, metavar="DIR", help="holds venus.csv and the folder itp")
     parser.add_argument(
@@ -212,6 +212,8 @@ def main() -> int:
         queueing_gang.measure(report)
     if "topology" in options.only:
         queueing_topology.measure(report)
+    if "teams" in options.only:
+        queueing_teams.measure(report)
     if names != asked:
         report.note("The Venus and ITP traces were NOT run: give TRACES=DIR.")
     return report.finish()

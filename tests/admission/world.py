@@ -24,6 +24,7 @@ from gpuslice.scheduling.cluster.resources import UNIT
 from gpuslice.scheduling.config import SchedulerConfig
 from gpuslice.scheduling.prediction.predictor import Predictor
 from gpuslice.scheduling.queue.queue import Queue
+from gpuslice.scheduling.quota.past import Past
 from gpuslice.scheduling.reasons import ClusterEvent
 from gpuslice.scheduling.saved_state import PendingState, restore_pending, save_pending
 from gpuslice.scheduling.schedule import explain
@@ -167,6 +168,17 @@ class World:
         self.now += seconds
         self.run()
 
+    def live(self, seconds, step=3600):
+        """Time passes, and the accounting tells the scheduler what each queue has held."""
+        for _ in range(max(1, round(seconds / step))):
+            usage, since = self.cache.usage, self.now
+            self.now += min(step, seconds)
+            held = {name: usage.used[quota] for name, quota in usage.tree.own.items()}
+            waiting = {each.queue for each in self.queue.pending()}
+            past = Past(usage.past.through or since, usage.past.queues)
+            self.cache.set_past(past.advanced(self.now, usage.tree, held, waiting, self._config.half_life))
+            self.run()
+
     def end(self, *names, run=True):
         """Running or waiting."""
         for name in names:
@@ -252,6 +264,7 @@ class World:
         cache, queue, latest = self.cache, self.queue, self.cache.workloads._pods
         saved = msgspec.json.encode(save_pending(cache, queue))
         self._take_over(self._queues)
+        self.cache.set_past(cache.usage.past)
         for name, labels in (namespaces or {}).items():
             self.cache.usage.set_namespace(name, labels)
         for pod, host, claims in (each for job in self.jobs.values() for each in job.placed):

@@ -40,6 +40,42 @@ def simulate(tmp_path, monkeypatch, capsys):
     return run
 
 
+def team_jobs(column="team"):
+    rows = (f"{team}{n},0,{4 * 3600},16,{team}\n" for team in ("a", "b", "[c]") for n in range(90))
+    return f"{HEADER.strip()},{column}\n{''.join(rows)}"
+
+
+@pytest.mark.parametrize("column", ["team", "vc"])
+def test_teams_whose_jobs_need_the_whole_pool_get_hours_by_weight_only_with_past_use(simulate, column):
+    def shares(*flags):
+        out = simulate(*TWO_NODES, "--team", "[c]=2", "--json", *flags, jobs=team_jobs(column))[1]
+        return {row["team"]: row["share_percent"] for row in json.loads(out)["teams"]}
+
+    assert shares() == pytest.approx({"a": 25, "b": 25, "[c]": 50}, rel=0.05)
+    assert shares("--half-life", "0s") == {"a": 0, "b": 0, "[c]": 100}
+
+
+def test_the_table_shows_a_teams_name_as_text(simulate):
+    assert " [c] " in simulate(*TWO_NODES, "--team", "a", jobs=team_jobs())[1]
+
+
+@pytest.mark.parametrize(
+    ("teams", "jobs", "said"),
+    [
+        (["a=0"], team_jobs(), "a whole weight from 1"),
+        (["a=1.5"], team_jobs(), "a whole weight from 1"),
+        (["a", "a=2"], team_jobs(), "names a twice"),
+        (["nobody"], team_jobs(), "nobody, which has no job"),
+        (["a"], team_jobs() + "x,0,1,1,\n", "line 272: team is empty"),
+        (["a"], JOBS, "team"),
+    ],
+    ids=range(6),
+)
+def test_bad_teams_are_refused_with_the_cause(simulate, teams, jobs, said):
+    status, _, error = simulate(*TWO_NODES, *(f"--team={each}" for each in teams), jobs=jobs)
+    assert status and said in error
+
+
 @pytest.mark.parametrize("header", [HEADER, "job_id,submission_time,duration,num_gpu\n"])
 def test_the_starts_and_the_json_are_the_published_formats(simulate, header):
     flags = "--policy", "fifo", "--starts", "out.csv", "--json"

@@ -34,6 +34,10 @@ controller:
     # A gang that stays only partly bound for this long is evicted. The room of a lost member is reserved
     # for its replacement for the same time.
     timeout: 5m
+  pastUse:
+    # Idle GPUs go to the queue that has borrowed least for its weight, now and in the past. The past counts
+    # half after this long. With 0s, only the present counts.
+    halfLife: 7d
   reclaim:
     # How long a workload runs before the GPUs that it borrows can be reclaimed. A GPUQueue may set its own.
     minRunTime: 1m

@@ -1,5 +1,6 @@
 """Says which record holds which page, and how records are found. This is part of the stored format."""
 
+from collections.abc import Mapping
 from datetime import UTC, datetime
 from typing import NamedTuple
 
@@ -8,6 +9,7 @@ from msgspec import field
 from gpuslice.accounting.pages import DAY, LENGTH, Period, Stored
 from gpuslice.accounting.retention import KEPT, floor
 from gpuslice.api.names import DRIVER
+from gpuslice.api.queue import PastUse
 from gpuslice.api.usage import Price
 
 CURRENT, JOURNAL = "current", "journal"
@@ -32,6 +34,8 @@ class Checkpoint(Stored, kw_only=True):
     accounts: list[str] = field(default_factory=list)
     """The names of the records that hold the ledger's accounts as they were at `through`."""
     prices: tuple[Price, ...] = ()
+    queues: Mapping[str, PastUse] = field(default_factory=dict)
+    """Each queue's past at `through`, for fair sharing and budgets."""
 
 
 class Location(NamedTuple):

@@ -51,6 +51,7 @@ EXPECTED_START = f"{DRIVER}/expected-start"
 RELEASED = f"{DRIVER}/released-from-job"
 DELAYS_SUCCESSOR = f"{DRIVER}/delays-successor"
 # On a pod, as a condition: the controller has cut its grace period, which the node's plugin then enforces.
+MAX_RUN_TIME_NEAR = f"{DRIVER}/MaxRunTimeNear"
 GRACE_PERIOD_CUT = f"{DRIVER}/GracePeriodCut"
 # On a namespace: the label "true" has its pods converted, and the annotation gives them their GPUs' memory.
 CONVERT = f"{DRIVER}/convert"

@@ -10,7 +10,7 @@ from typing import Annotated
 import msgspec
 
 from gpuslice.api.meta import Object, Struct
-from gpuslice.api.queue import ModelQuota
+from gpuslice.api.queue import BudgetStatus, ModelQuota, Standing
 
 PORT = 9400  # The chart's, for metrics too.
 PATH = "/use"
@@ -92,6 +92,9 @@ class QueueSummary(Struct, frozen=True, kw_only=True):
     borrowed: float = 0
     waiting: int = 0
     problem: str = ""
+    standing: Standing | None = None
+    budget: BudgetStatus | None = None
+    max_run_time: str = ""
 
 
 class HeldSlice(SliceUsage, frozen=True, kw_only=True):

@@ -59,6 +59,10 @@ def controller(
     fair_sharing: Annotated[
         bool, typer.Option(help="Evict a borrower for a queue that borrows less for its weight.")
     ] = _RULES.fair_sharing,
+    half_life: Annotated[
+        str,
+        typer.Option(help="Let what a queue has borrowed count half after this long. 0s ignores the past."),
+    ] = f"{_RULES.half_life / 86_400:g}d",
     consolidation: Annotated[
         bool, typer.Option(help="Move movable pods for a workload that would then fit.")
     ] = _RULES.consolidation,
@@ -115,6 +119,7 @@ def controller(
         budget_deadline=_seconds_or_never("--budget-deadline", budget_deadline),
         max_grace_period=_seconds_or_never("--max-grace-period", max_grace_period),
         fair_sharing=fair_sharing,
+        half_life=options.seconds("--half-life", half_life),
         consolidation=consolidation,
         exit_timeout=options.seconds("--exit-timeout", exit_timeout),
     )

@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 app = typer.Typer()
 
 _QUEUES = ("QUEUE", "GUARANTEE", "LIMIT", "WEIGHT", "USED", "BORROWED", "WAITING", "MODELS")
+_STANDINGS = ("QUEUE", "PAST", "SCORE", "TURN", "WHY")
+_LIMITS = ("QUEUE", "MAX RUN TIME", "BUDGET", "SPENT", "RENEWS")
 _NO_QUEUE = "<none>"
 _WORKLOADS = ("QUEUE", "PLACE", "NAMESPACE", "WORKLOAD", "PODS", "AGE", "START", "REASON")
 
@@ -36,7 +38,7 @@ def queues(
     kubeconfig: options.Kubeconfig = None,
     context: options.Context = None,
 ) -> None:
-    """Show the tree of queues, what each uses and borrows, and the pending workloads.
+    """Show the tree of queues, what each uses and borrows, whose turn it is, and the pending workloads.
 
     The figures are in GPUs, and cover the whole cluster. The workloads are those of one namespace, or of all
     namespaces with -A. If you may not list GPUQueues, you see the queues of your own namespace.
@@ -74,6 +76,7 @@ def _say(report: "Report", where: str) -> None:
     if cells:
         columns = len(_QUEUES) - (not any(row.models for row in rows))
         terminal.say_table(_QUEUES[:columns], (each[:columns] for each in cells))
+    _say_over_time(rows)
     if report.waiting:
         if cells:
             terminal.say()
@@ -91,6 +94,38 @@ def _say(report: "Report", where: str) -> None:
     pending = sum(row.waiting or 0 for row in rows if not row.depth) + (unqueued.waiting if unqueued else 0)
     if where and pending > len(report.waiting):
         terminal.note(f"more workloads are pending outside namespace {where}: -A shows them")
+
+
+def _say_over_time(rows: Sequence["Queue"]) -> None:
+    """Adds the tables of standings and of budgets, if they have anything to tell."""
+    from gpuslice.commands.queues import why_its_turn
+
+    if any(row.standing and (row.waiting or row.standing.past_borrowed) for row in rows):
+        terminal.say()
+        terminal.say_table(
+            _STANDINGS,
+            (
+                [
+                    name,
+                    f"{its.past_borrowed:.10g}",
+                    f"{its.score:.10g}",
+                    str(its.turn or "-"),
+                    why_its_turn(row),
+                ]
+                for name, row in zip(branches(rows), rows, strict=True)
+                if (its := row.standing)
+            ),
+        )
+    if limited := [row for row in rows if row.budget or row.max_run_time]:
+        terminal.say()
+        terminal.say_table(_LIMITS, ([row.name, row.max_run_time or "-", *_budget(row)] for row in limited))
+
+
+def _budget(row: "Queue") -> list[terminal.Piece]:
+    if (budget := row.budget) is None:
+        return ["-"] * 3
+    spent = terminal.Styled(f"{budget.spent_gpu_hours:.10g}", "red" if budget.exhausted else None)
+    return [f"{budget.gpu_hours:.10g} GPU hours a {budget.period}", spent, budget.renews]
 
 
 def branches(rows: Sequence["Queue"]) -> Iterator[str]:

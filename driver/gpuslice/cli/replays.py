@@ -54,8 +54,9 @@ def print_table(headings: Iterable[str], rows: Iterable[Iterable[object]]) -> No
     """Prints a table in which each row is a policy's name, and then a cell for each heading."""
     from rich.console import Console
     from rich.table import Column, Table
+    from rich.text import Text
 
     table = Table("Policy", *(Column(heading, justify="right") for heading in headings), box=None)
     for row in rows:
-        table.add_row(*("-" if cell is None else str(cell) for cell in row))
+        table.add_row(*("-" if cell is None else Text(str(cell)) for cell in row))
     Console().print(table)

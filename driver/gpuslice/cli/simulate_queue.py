@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from gpuslice.api.errors import BadInput
-from gpuslice.cli import terminal
+from gpuslice.cli import options, terminal
 from gpuslice.cli.replays import (
     check_outputs,
     csv_input,
@@ -18,10 +18,11 @@ from gpuslice.cli.replays import (
     progress_bar,
     read_policies,
 )
-from gpuslice.scheduling.config import DEFAULT_ORDERING, ORDERINGS, SMALL_JOB_GPUS
+from gpuslice.scheduling.config import DEFAULT_ORDERING, HALF_LIFE, ORDERINGS, SMALL_JOB_GPUS
 
 if TYPE_CHECKING:
     from gpuslice.commands.simulate.queue import Schedule
+    from gpuslice.commands.simulate.queue_teams import Teams
 
 app = typer.Typer()
 
@@ -45,7 +46,7 @@ def simulate_queue(
         Path | None,
         csv_input(
             "Read the trace from this file, which has the columns job_id, submit_time, duration, gpu_num "
-            "and optionally user and cpu_num."
+            "and optionally user, cpu_num and team."
         ),
     ] = None,
     time_format: Annotated[
@@ -71,6 +72,19 @@ def simulate_queue(
     small_job_gpus: Annotated[
         int, typer.Option(metavar="N", help="Under multi-queue, a job of up to this many GPUs is small.")
     ] = SMALL_JOB_GPUS,
+    team: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAME[=WEIGHT]",
+            help="Give each team in the column team a queue, and this one this weight. Repeat it for each "
+            "team whose weight is not 1.",
+            show_default=False,
+        ),
+    ] = None,
+    half_life: Annotated[
+        str,
+        typer.Option(metavar="TIME", help="A team's past use counts half after this long. 0s ignores it."),
+    ] = f"{HALF_LIFE / 86_400:g}d",
     seed: Annotated[
         int | None,
         typer.Option(
@@ -96,6 +110,7 @@ def simulate_queue(
     from gpuslice.commands.simulate import figures, queue_plot
     from gpuslice.commands.simulate.queue import replay, write_starts
     from gpuslice.commands.simulate.queue_synthetic import Workload, synthetic_jobs
+    from gpuslice.commands.simulate.queue_teams import Teams, dealt_to, read_weights, weights_in
     from gpuslice.commands.simulate.queue_trace import jittered, read_jobs
 
     policies = read_policies(policy or [DEFAULT_ORDERING], ORDERINGS)
@@ -105,6 +120,7 @@ def simulate_queue(
     _check_range("--node-count", nodes, 1, _MOST_NODES)
     _check_range("--gpus-per-node", gpus_per_node, 1, _MOST_GPUS_PER_NODE)
     _check_range("--small-job-gpus", small_job_gpus, 0, _MOST_NODES * _MOST_GPUS_PER_NODE)
+    weights, seconds = read_weights(team or ()), options.seconds("--half-life", half_life)
     if starts and len(policies) > 1:
         raise BadInput("--starts holds one run: give one --policy")
     check_outputs([starts, plot], [jobs])
@@ -112,7 +128,13 @@ def simulate_queue(
         figures.check_can_plot(plot)
 
     gpus = nodes * gpus_per_node
-    trace = read_jobs(jobs, gpus, time_format, terminal.note) if jobs else synthetic_jobs(gpus, Workload())
+    if jobs:
+        trace = read_jobs(jobs, gpus, time_format, terminal.note, teams=bool(weights))
+    else:
+        trace = synthetic_jobs(gpus, Workload())
+        trace = dealt_to(trace, list(weights)) if weights else trace
+    weights = weights and weights_in(trace, weights)
+    teams = {name: Teams(weights, seconds) for name in policies if weights}
     if seed is not None:
         trace = jittered(trace, seed)
     schedules = {}
@@ -120,7 +142,13 @@ def simulate_queue(
         with progress_bar() as bar:
             advance = partial(bar.advance, bar.add_task(f"{name:11}", total=len(trace)))
             schedules[name] = replay(
-                trace, nodes, gpus_per_node, name, small=small_job_gpus, progress=advance
+                trace,
+                nodes,
+                gpus_per_node,
+                name,
+                small=small_job_gpus,
+                teams=teams.get(name),
+                progress=advance,
             )
 
     if starts:
@@ -128,8 +156,10 @@ def simulate_queue(
     if plot:
         queue_plot.plot(schedules, plot)
     rows = _figures(schedules, gpus_per_node)
+    by_team = [row for name, each in teams.items() for row in _team_figures(name, schedules[name], each)]
     if as_json:
-        typer.echo(json.dumps({"nodes": nodes, "gpus": gpus, "jobs": len(trace), "policies": rows}, indent=2))
+        report = {"nodes": nodes, "gpus": gpus, "jobs": len(trace), "policies": rows}
+        typer.echo(json.dumps(report | ({"teams": by_team} if by_team else {}), indent=2))
     else:
         adjective = "" if jobs else " synthetic"
         typer.echo(f"{len(trace):,}{adjective} jobs ran on {nodes:,} nodes of {gpus_per_node} GPUs.")
@@ -150,6 +180,12 @@ def simulate_queue(
                     f"Evictions under {row['policy']}: {row['evictions']:,}, "
                     f"which lost {row['lost_gpu_hours']:,.1f} GPU hours."
                 )
+        if by_team:
+            typer.echo("\nGPU hours and shares are of the time when every team had a job.")
+            print_table(
+                ("Team", "Weight", "Due", "Share", "GPU hours", "Mean wait"),
+                ([_cell(*each) for each in row.items()] for row in by_team),
+            )
 
 
 def _check_range(option: str, value: int, least: int, most: int) -> None:
@@ -179,10 +215,31 @@ def _figures(schedules: Mapping[str, "Schedule"], gpus_per_node: int) -> list[di
     return rows
 
 
+def _team_figures(policy: str, schedule: "Schedule", teams: "Teams") -> list[dict[str, Any]]:
+    import numpy as np
+
+    names, specs = np.array([job.team for job in schedule.jobs], object), teams.usage.tree.specs
+    total, weights = sum(teams.contested.values()), sum(spec.weight for spec in specs.values())
+    return [
+        {
+            "policy": policy,
+            "team": name,
+            "weight": spec.weight,
+            "due_percent": round(100 * spec.weight / weights, 2),
+            "share_percent": round(100 * teams.contested[name] / total, 2) if total else None,
+            "gpu_hours": round(teams.contested[name] / 3600, 2),
+            "mean_wait_seconds": round(float(schedule.waits[names == name].mean()), 2),
+        }
+        for name, spec in specs.items()
+    ]
+
+
 def _cell(name: str, value: object) -> object:
     if not isinstance(value, float):
         return value
     if name.endswith("percent"):
         return f"{value:.1f}%"
+    if name == "gpu_hours":
+        return f"{value:,.0f}"
     unit, seconds = ("h", 3600) if value >= 3600 else ("min", 60) if value >= 60 else ("s", 1)
     return f"{value / seconds:,.1f} {unit}"

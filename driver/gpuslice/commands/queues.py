@@ -14,7 +14,7 @@ from gpuslice.api.errors import BadInput
 from gpuslice.api.gates import is_gated
 from gpuslice.api.names import QUEUE
 from gpuslice.api.pod_options import gang_of, pod_option
-from gpuslice.api.queue import GPUQueue
+from gpuslice.api.queue import BudgetStatus, GPUQueue, Standing, TurnReason
 from gpuslice.api.usage import NamespaceUsage, QueueSummary
 from gpuslice.cel.errors import suggestion
 from gpuslice.commands.diagnosis.controller_state import ControllerState, find_controller_state
@@ -29,6 +29,15 @@ from gpuslice.scheduling.reasons import Reason
 
 _NO_QUEUES = "you may list neither gpuqueues nor gpuusages"
 _MAY_RUN = (ControllerState.UP, ControllerState.UNKNOWN)
+_WHY: dict[str, str] = {
+    TurnReason.BELOW_GUARANTEE: "it is below its guarantee",
+    TurnReason.PASSED_OVER: "it has been passed over for long enough",
+    TurnReason.LEAST_USE: "it has borrowed least for its weight",
+    TurnReason.BEHIND: "others have borrowed less, or are owed GPUs",
+    TurnReason.OVER_BUDGET: "the budget is spent",
+    TurnReason.AT_LIMIT: "the limit is reached",
+    TurnReason.NOTHING_WAITS: "nothing waits",
+}
 
 
 class Model(msgspec.Struct, frozen=True):
@@ -37,10 +46,10 @@ class Model(msgspec.Struct, frozen=True):
     limit: float | None
 
 
-class Queue(msgspec.Struct, frozen=True, kw_only=True):
+class Queue(msgspec.Struct, frozen=True, kw_only=True, rename="camel"):
     """A queue's settings as they are in force.
 
-    `used`, `borrowed` and `waiting` come from the controller, and include the queues below.
+    Its use, `waiting`, `standing` and `budget` come from the controller, and include the queues below.
     """
 
     name: str
@@ -54,6 +63,9 @@ class Queue(msgspec.Struct, frozen=True, kw_only=True):
     borrowed: float | None
     waiting: int | None
     problem: str
+    standing: Standing | None = None
+    budget: BudgetStatus | None = None
+    max_run_time: str = ""
 
 
 class Workload(msgspec.Struct, frozen=True, kw_only=True, rename="camel"):
@@ -138,6 +150,11 @@ async def report(reader: ClusterReader, namespace: str, top: str = "") -> Report
     return Report(rows, workloads, notes, unqueued, own_only)
 
 
+def why_its_turn(row: Queue) -> str:
+    """Says why the queue has its turn, or has none. A later controller's reason is given as it is."""
+    return _WHY.get(row.standing.reason, row.standing.reason) if row.standing else ""
+
+
 def in_order(tree: QueueTree, queues: Mapping[str, GPUQueue], top: str = "") -> Iterator[Queue]:
     below: defaultdict[str, list[str]] = defaultdict(list)
     for name, account in tree.whole.items():
@@ -157,6 +174,9 @@ def in_order(tree: QueueTree, queues: Mapping[str, GPUQueue], top: str = "") -> 
             borrowed=status.borrowed,
             waiting=status.waiting,
             problem=tree.problems.get(name, ""),
+            standing=status.standing,
+            budget=status.budget,
+            max_run_time=limit.text if (limit := tree.max_run_times.get(name)) else "",
         )
         for child in below[name]:
             yield from walk(child, depth + 1)
@@ -213,6 +233,9 @@ def _own_row(queue: QueueSummary) -> Queue:
         borrowed=queue.borrowed,
         waiting=queue.waiting,
         problem=queue.problem,
+        standing=queue.standing,
+        budget=queue.budget,
+        max_run_time=queue.max_run_time,
     )
 
 

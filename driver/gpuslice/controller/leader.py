@@ -9,6 +9,7 @@ from gpuslice.api.core import Pod
 from gpuslice.controller.binder import Binder
 from gpuslice.controller.event_handlers import EventHandlers
 from gpuslice.controller.evictor import Evictor
+from gpuslice.controller.evictor.run_limits import RunLimits
 from gpuslice.controller.failures.checks import HardwareChecks
 from gpuslice.controller.failures.failed_gpus import FailedGpus
 from gpuslice.controller.gangs import GangTracker
@@ -77,6 +78,7 @@ class Leader:
         self.accountant = Accountant(client, namespace, informers, cache, queue, feed, usage)
         self.evictions = RecordedEvictions(cache, feed)
         evictor = Evictor(client, informers, inbox, events, self._tasks, nominator, self.evictions)
+        self.run_limits = RunLimits(client, informers, inbox, cache, evictor, events, self.evictions, clock)
         grants = GrantWriter(writer, informers, cache, queue, inbox, binder, events, pods.resource_quotas)
         self.resizer, self._rebalancer = Resizer(grants, clock), Rebalancer(grants)
 
@@ -121,7 +123,7 @@ class Leader:
             tasks.create_task(self.scheduler.evictor.run())
             tasks.create_task(warn_of_job_deadlines(self._client, self._waiting, self.events, self.clock))
             tasks.create_task(
-                report_queues(self._client, self.informers.queues, self.cache.usage, self.queue)
+                report_queues(self._client, self.informers.queues, self.cache.usage, self.queue, self.events)
             )
             tasks.create_task(
                 report_resource_quotas(
@@ -132,12 +134,15 @@ class Leader:
             self.inbox.work.add(Work.COLLECT_GARBAGE)
             tasks.create_task(self.hardware.run())
             tasks.create_task(self.accountant.run())
+            tasks.create_task(self.accountant.past_use.run(self.inbox))
+            tasks.create_task(self.run_limits.run())
             nodes, pending = len(self.informers.nodes.objects), len(self.pods.states)
             log.info("allocating on %d nodes; %d pods wait", nodes, pending)
             await self.scheduler.run()
 
     async def _recover(self) -> None:
         await self._notes.load()
+        await self.accountant.past_use.load(self._client)
         await self._handlers.apply_events()
         await relearn_demand(self.informers, self.cache, self.clock)
         await self._handlers.apply_events()

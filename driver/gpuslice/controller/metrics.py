@@ -107,6 +107,22 @@ def _of_queues(usage: UsageTracker) -> Iterator[Metric]:
         ((labels, in_gpus(each.borrowed(usage.used[each]))) for labels, each in quotas),
     )
     yield gauge(
+        "gpuslice_queue_past_borrowed_gpus",
+        "The decayed average of what it has borrowed.",
+        ((labels, in_gpus(each.past)) for labels, each in quotas),
+    )
+    budgets = [(labels, each.name, each.budget) for labels, each in quotas if each.budget]
+    yield gauge(
+        "gpuslice_queue_budget_gpu_seconds",
+        "Its budget for a week or a month, if it has one.",
+        ((labels, budget.gpu_hours * 3600) for labels, _, budget in budgets),
+    )
+    yield gauge(
+        "gpuslice_queue_budget_spent_gpu_seconds",
+        "What it has held in that period.",
+        ((labels, round(usage.past.of(name).spent(each.period) * 3600)) for labels, name, each in budgets),
+    )
+    yield gauge(
         "gpuslice_queue_valid",
         "0 if the queue is not in force as written.",
         ((labels, each.name not in tree.problems) for labels, each in quotas),

@@ -126,6 +126,8 @@ class Scheduler:
         for workload in self.queue.take_unpriced():
             if (priced := self.cache.describe_again(workload)).least_usage is not None:
                 self.queue.add(priced)
+        for workload in self.queue.take_outdated():
+            self.queue.add(self.cache.describe_again(workload))
         self.queue.begin_cycle(self.clock.now(), self.cache.reservations.nominated())
 
     def _end_cycle(self) -> None:

@@ -14,6 +14,8 @@ ORDERINGS = (DEFAULT_ORDERING, FIFO, MULTI_QUEUE, BACKFILL)
 SMALL_JOB_GPUS = 2
 """The most GPUs that a workload may ask for and still be small to `multi-queue`."""
 
+HALF_LIFE = 7 * 86_400
+
 
 @dataclass(frozen=True, slots=True)
 class SchedulerConfig:
@@ -34,6 +36,8 @@ class SchedulerConfig:
     """The longest grace period of a borrower that is evicted for another queue. None means its own."""
     fair_sharing: bool = True
     """Whether a borrower is evicted for a queue that borrows less for its weight."""
+    half_life: float = HALF_LIFE
+    """The time after which what a queue has borrowed counts half. With 0, only the present counts."""
     consolidation: bool = True
     """Whether movable pods are moved for a workload that would then fit."""
     exit_timeout: float = 30

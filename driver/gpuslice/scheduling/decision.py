@@ -153,5 +153,7 @@ class CacheChanges:
     """Each admitted workload with claims that has come, changed or gone, as it was and as it is."""
     namespaces: set[str] = field(default_factory=set)
     """The namespaces that may now use other queues than before."""
+    run_limits: set[str] = field(default_factory=set)
+    """The queues whose `maxRunTime` has changed."""
     errors: list[tuple[str, Exception]] = field(default_factory=list)
     """The bugs that single workloads have provoked, each with the name of a pod or a claim."""

@@ -19,6 +19,7 @@ class Reason(StrEnum):
     # A workload is pending in the queue.
     NO_FIT = "NoFit"
     OVER_QUOTA = "OverQuota"
+    OVER_BUDGET = "OverBudget"
     BEHIND_OTHERS = "WaitingInLine"
     MAKING_ROOM = "MakingRoom"
     EVICTION_BLOCKED = "EvictionBlocked"
@@ -44,6 +45,7 @@ class Reason(StrEnum):
     PREEMPTED = "Preempted"
     FAIR_SHARING = "FairSharing"
     BACKFILL_OVERRUN = "BackfillOverrun"
+    MAX_RUN_TIME = "MaxRunTimeExceeded"
     GANG_SHRUNK = "GangShrunk"
     MOVED = "Moved"
     GPU_FAILED = "EvictedFromFailedGPU"
@@ -52,7 +54,11 @@ class Reason(StrEnum):
     EVICTED = "EvictedWithoutGPU"
     # A pod will be ended unless someone acts.
     EVICTION_PENDING = "EvictionPending"
+    MAX_RUN_TIME_NEAR = "MaxRunTimeNear"
     JOB_DEADLINE = "JobDeadlineNear"
+    # A GPUQueue has spent its budget, or has it again.
+    BUDGET_SPENT = "BudgetSpent"
+    BUDGET_RENEWED = "BudgetRenewed"
     # A pod gets more than it asked for.
     ENLARGED = "ConvertedToWholeGPU"
     # A rank or a running slice was asked to change.
@@ -120,7 +126,7 @@ class Status:
     could_ever_start: bool | None = None
     """Whether the workload would start if all that runs came to an end, if that was worked out."""
     expected_start: float | None = None
-    """When the room that is being made for the workload will be free."""
+    """When the room that is being made for the workload will be free, or its queue's budget is renewed."""
     template: tuple[str | int, ...] = ()
     """The message of an anonymous status. A number stands for one of a workload's claims or pods."""
 

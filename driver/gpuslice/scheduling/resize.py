@@ -174,8 +174,9 @@ def _over_quota(
     usage, queue = cache.usage, workload.charged.queue
     for excess in usage.excesses(queue, net):
         if excess.asked > 0:
+            what = "budget" if excess.renewed else "limit"
             return Status(
-                GrantReason.OVER_QUOTA, f"{excess}: wait for its workloads to end, or have the limit raised"
+                GrantReason.OVER_QUOTA, f"{excess}: wait for its workloads to end, or have the {what} raised"
             )
     more = {product: amount for product, amount in net.items() if amount > 0}
     if not workload.charged.preemptible and not usage.covers_protected(queue, more):

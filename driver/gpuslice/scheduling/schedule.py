@@ -5,7 +5,12 @@ from dataclasses import replace
 
 from gpuslice.scheduling.actions.consolidate import consolidate, take_place
 from gpuslice.scheduling.actions.fit import Placements, WorkloadFit
-from gpuslice.scheduling.actions.precedence import binding_on_reclaim, outranked_nominations, outranks
+from gpuslice.scheduling.actions.precedence import (
+    binding_on_reclaim,
+    may_pass,
+    outranked_nominations,
+    outranks,
+)
 from gpuslice.scheduling.actions.preempt import preempt
 from gpuslice.scheduling.actions.quick_check import lacks_room
 from gpuslice.scheduling.actions.reserve import reserve
@@ -31,7 +36,7 @@ from gpuslice.scheduling.workload import Bypass, Workload
 
 def schedule(cache: Cache, attempt: Attempt) -> Decision:
     """Returns the decision on the attempt's workload, and changes nothing. The cache must be refreshed."""
-    binding = [each for each in attempt.reservations if not outranks(cache, attempt.workload, each)]
+    binding = [each for each in attempt.reservations if not may_pass(cache, attempt.workload, each)]
     if status := _remembered_failure(cache, attempt, plans_of(binding)):
         decision: Admit | Preempt | Wait = Wait(status)
     elif attempt.workload.bypass is Bypass.MOVED:

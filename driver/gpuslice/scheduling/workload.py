@@ -53,7 +53,9 @@ class Features:
     """A text that is equal for workloads which ask for the same GPUs and CPUs."""
     declared: float | None = None
     deadline: float | None = None
-    """The seconds after which Kubernetes ends the workload."""
+    """The seconds after which Kubernetes, or its queue's `maxRunTime`, ends the workload."""
+    is_queues_deadline: bool = False
+    """Whether only its queue sets that, which then is no hint of how long it needs."""
     flops: float | None = None
     endless: bool = False
     """Whether it is a service, which is started again whenever it ends."""

@@ -52,6 +52,7 @@ spec:
               "ordering" .Values.controller.ordering
               "small-job-gpus" .Values.controller.smallJobGPUs
               "gang-timeout" (.Values.controller.gangs).timeout
+              "half-life" (.Values.controller.pastUse).halfLife
               "min-run-time" (.Values.controller.reclaim).minRunTime
               "budget-deadline" (.Values.controller.reclaim).budgetDeadline
               "max-grace-period" (.Values.controller.reclaim).maxGracePeriod

@@ -27,6 +27,8 @@ spec:
     - {name: Waiting, type: integer, jsonPath: .status.waiting}
     - {name: Valid, type: string, jsonPath: '.status.conditions[?(@.type=="Valid")].status'}
     - {name: Age, type: date, jsonPath: .metadata.creationTimestamp}
+    - {name: Past, type: number, jsonPath: .status.standing.pastBorrowed, priority: 1}
+    - {name: Spent, type: number, jsonPath: .status.budget.spentGpuHours, priority: 1}
     - {name: Namespaces, type: string, jsonPath: .spec.namespaces, priority: 1}
     schema:
       openAPIV3Schema:
@@ -123,9 +125,49 @@ spec:
                   such as 90s or 1h30m.
                 type: string
                 pattern: '^([0-9]{1,9}([.][0-9]{1,9})?[dhms]){1,4}$'
+              maxRunTime:
+                description: >-
+                  How long a pod or gang of the queue may run before it is ended, such as 12h or 7d, or never.
+                  The default is the parent's.
+                type: string
+                maxLength: 80
+                pattern: '^(never|([0-9]{1,9}([.][0-9]{1,9})?[dhms]){1,4})$'
+                x-kubernetes-validations:
+                - rule: "self.matches('[1-9]|never')"
+                  message: a maxRunTime of zero would end every pod. Give a longer one, or never
+              budget:
+                description: >-
+                  The GPU hours that the queue and those below it may hold in a period. After that, they start
+                  work only within the guarantee.
+                type: object
+                required: [gpuHours, period]
+                properties:
+                  gpuHours: {type: number, minimum: 0, maximum: 1000000000}
+                  period:
+                    description: A week begins on Monday and a month on its first day, at 00:00 UTC.
+                    type: string
+                    enum: [week, month]
           status:
             type: object
             properties:
+              standing:
+                description: Where the queue stands among those that want idle GPUs.
+                type: object
+                properties:
+                  pastBorrowed: {type: number, description: The decayed average of the GPUs that it has borrowed.}
+                  score:
+                    description: What it borrows now plus that average, for its weight. The least goes first.
+                    type: number
+                  turn: {type: integer, description: "Its place among the queues that wait, up to 20."}
+                  reason: {type: string, description: "Why it has that turn, or none."}
+              budget:
+                type: object
+                properties:
+                  gpuHours: {type: number}
+                  period: {type: string}
+                  spentGpuHours: {type: number, description: The GPU hours held in this period.}
+                  renews: {type: string, description: When the next period begins.}
+                  exhausted: {type: boolean}
               used: {type: number, description: The GPUs charged to this queue and to the queues below it.}
               borrowed: {type: number, description: The GPUs in use beyond the queue's guarantee.}
               waiting: {type: integer, description: The number of pending workloads. A gang counts as one.}

@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpuslice.commands.simulate.queue_pool import NodePool, Taken
+from gpuslice.commands.simulate.queue_teams import Teams
 from gpuslice.commands.simulate.queue_trace import TraceJob
 from gpuslice.commands.simulate.table import write_table
 from gpuslice.scheduling.config import SMALL_JOB_GPUS
@@ -93,7 +94,8 @@ def workload_of(key: str, job: TraceJob, gpus_per_node: int) -> Workload:
         key=key,
         created=job.submitted,
         gpus=job.gpus,
-        hash=job.gpus,
+        hash=(job.team, job.gpus),
+        queue=job.team,
         features=Features(job.user, shape=f"{job.gpus} {job.cpus}", restartable=True),
         hardware=Hardware("", job.gpus, job.gpus > gpus_per_node),
     )
@@ -106,22 +108,26 @@ def replay(
     policy: str,
     *,
     small: float = SMALL_JOB_GPUS,
+    teams: Teams | None = None,
     progress: Callable[[int], None] = lambda jobs: None,
 ) -> Schedule:
     """Runs jobs that each fit the empty cluster. `progress` gets 1 at a start, and -1 at an eviction."""
-    predictor, pool = Predictor(), NodePool(nodes, gpus_per_node)
+    predictor, pool = Predictor(), NodePool(nodes, gpus_per_node, teams)
     queue = Queue(policy, predictor, small=small)
     starts, predicted, foreseen = np.zeros((3, len(jobs)))
     places = [Taken() for _ in jobs]
     arrivals = sorted(range(len(jobs)), key=lambda index: (jobs[index].submitted, index), reverse=True)
     ends: list[tuple[float, int]] = []
     sizes: Counter[int] = Counter()  # of the jobs that wait
+    waiting = teams.waiting if teams else Counter[str]()
     lost: list[LostRun] = []
     evicted: list[str] = []
     next_cycle = math.inf
-    while arrivals or sizes:
+    while arrivals or sizes or (teams and ends):
         arrival = jobs[arrivals[-1]].submitted if arrivals else math.inf
         now = min(arrival, ends[0][0] if ends else math.inf, next_cycle)
+        if teams:
+            teams.advance(now)
         while ends and ends[0][0] <= now:
             index = heapq.heappop(ends)[1]
             pool.release(str(index))
@@ -129,6 +135,7 @@ def replay(
         while arrivals and jobs[arrivals[-1]].submitted <= now:
             index = arrivals.pop()
             sizes[jobs[index].gpus] += 1
+            waiting[jobs[index].team] += 1
             queue.add(workload := workload_of(str(index), jobs[index], gpus_per_node))
             foreseen[index] = predictor.estimate(workload).likely
         next_cycle = queue.turns.next_check()
@@ -139,6 +146,7 @@ def replay(
                     lost.append(LostRun(index, float(starts[index]), now, places[index]))
                     ends = sorted(each for each in ends if each[1] != index)
                     sizes[jobs[index].gpus] += 1
+                    waiting[jobs[index].team] += 1
                     queue.add(workload_of(key, jobs[index], gpus_per_node))  # It keeps its place.
                     progress(-1)
                 if taken is not None:
@@ -147,6 +155,7 @@ def replay(
                     predicted[index] = predictor.estimate(workload).likely
                     heapq.heappush(ends, (now + jobs[index].duration, index))
                     sizes -= Counter([jobs[index].gpus])
+                    waiting[jobs[index].team] -= 1
                     progress(1)
             next_cycle = max(now if queue.due else queue.next_cycle(now), math.nextafter(now, math.inf))
     return Schedule(jobs, pool.gpus, starts, places, predicted, foreseen, lost)

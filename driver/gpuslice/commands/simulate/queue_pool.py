@@ -3,7 +3,9 @@
 import math
 from collections.abc import Callable, Collection, Iterator
 
+from gpuslice.commands.simulate.queue_teams import Teams
 from gpuslice.scheduling.decision import Admit, Attempt, Decision, Reservation, ReservationKind, Reserve, Wait
+from gpuslice.scheduling.queue.lending import owner_of
 from gpuslice.scheduling.queue.queue import Queue
 from gpuslice.scheduling.reasons import Code, Reason, Status
 from gpuslice.scheduling.workload import Workload
@@ -18,7 +20,8 @@ _RESERVED = Status(Reason.BEHIND_OTHERS, "", Code.RESERVED)
 class NodePool:
     """Stands in for the cache and `schedule`, around the controller's own queue."""
 
-    def __init__(self, nodes: int, gpus_per_node: int) -> None:
+    def __init__(self, nodes: int, gpus_per_node: int, teams: Teams | None = None) -> None:
+        self._teams, self._team_of = teams, dict[str, str]()
         self.gpus = nodes * gpus_per_node
         self._size = gpus_per_node
         self._free = [gpus_per_node] * nodes
@@ -37,7 +40,7 @@ class NodePool:
         """
         queue.begin_cycle(now)
         self._withheld.clear()
-        while workload := queue.pop():
+        while workload := queue.pop(self._teams.usage.next_queue if self._teams else min):
             attempt = queue.attempt(workload, now)
             outcome = self._start(attempt)
             if isinstance(outcome, Status) and (victims := self._victims(attempt)):
@@ -69,10 +72,15 @@ class NodePool:
         if (taken := self._choose(int(workload.gpus), self._withheld_by(reservations))) is None:
             return _RESERVED
         self._take(workload.key, taken)
+        if self._teams:
+            self._team_of[workload.key] = workload.queue
+            self._teams.hold(workload.queue, int(workload.gpus))
         return taken
 
     def release(self, key: str) -> None:
         self._started.pop(key, None)
+        if self._teams:
+            self._teams.hold(self._team_of.pop(key), -sum(self._taken[key].values()))
         for node in self._taken.pop(key):
             self._change(node, self._jobs[node].pop(key))
 
@@ -85,7 +93,10 @@ class NodePool:
     def _start(self, attempt: Attempt) -> Taken | Status:
         if attempt.passed_by and attempt.known:  # The queue only asks whether its turn has come.
             return attempt.known
-        return self.place(attempt.workload, attempt.reservations)
+        binding, team = attempt.reservations, attempt.workload.queue
+        if teams := self._teams:
+            binding = [each for each in binding if not teams.usage.has_had_less(team, owner_of(each).queue)]
+        return self.place(attempt.workload, binding)
 
     def _victims(self, attempt: Attempt) -> list[str]:
         """Returns the overrunning jobs whose eviction would start the workload, losing little work."""

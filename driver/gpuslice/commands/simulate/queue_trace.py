@@ -14,7 +14,7 @@ from gpuslice.commands.simulate.submit_times import MOST_SECONDS, SubmitTimes, i
 from gpuslice.commands.simulate.table import Row, read_table
 
 _COLUMNS = ("job_id", "submit_time", "duration", "gpu_num")
-_ITP = {"submit_time": "submission_time", "gpu_num": "num_gpu"}
+_OTHER_NAMES = {"submit_time": "submission_time", "gpu_num": "num_gpu", "team": "vc"}
 _CLOCK = re.compile(r"(\d{1,6}):([0-5]\d):([0-5]\d(?:[.,]\d{1,9})?)", re.ASCII)
 _MOST_GPUS = 10**9
 
@@ -28,6 +28,7 @@ class TraceJob(msgspec.Struct, frozen=True):
     gpus: int
     user: str = ""
     cpus: str = ""
+    team: str = ""
 
 
 def read_jobs(
@@ -35,8 +36,13 @@ def read_jobs(
     cluster_gpus: int,
     time_format: str | None = None,
     note: Callable[[str], None] = lambda _: None,
+    *,
+    teams: bool = False,
 ) -> list[TraceJob]:
-    """Returns the jobs in the order of the rows. A job that the empty cluster could not hold is a bad row."""
+    """Returns the jobs in the order of the rows. A job that the empty cluster could not hold is a bad row.
+
+    With `teams`, each must name its team.
+    """
     names: set[str] = set()
     times, in_days = SubmitTimes(time_format), list[Row]()
 
@@ -54,9 +60,9 @@ def read_jobs(
         duration = _duration(row)
         if not in_days and not duration.is_integer() and is_time_of_day(Decimal(str(duration))):
             in_days.append(row)
-        return TraceJob(name, 0, duration, gpus, row.text("user"), cpus)
+        return TraceJob(name, 0, duration, gpus, row.text("user"), cpus, row.name("team") if teams else "")
 
-    jobs = read_table(path, _COLUMNS, read, _ITP)
+    jobs = read_table(path, (*_COLUMNS, "team") if teams else _COLUMNS, read, _OTHER_NAMES)
     submitted = times.seconds(path)
     if times.are_days and in_days:  # That is what a spreadsheet gives for one date less another.
         raise BadInput(

@@ -25,6 +25,11 @@ _EVICTIONS: dict[str, tuple[str, str]] = {
         "it was evicted, because it was let ahead of another workload and did not end in time",
         f"{_RECREATED} Declare its run time with {RUNTIME}, so that it starts only where it can finish.",
     ),
+    Reason.MAX_RUN_TIME: (
+        "it was ended, because it had run for its queue's maxRunTime",
+        "A Job counts that as a failure, and retries up to its backoffLimit, so save checkpoints. An admin "
+        "can raise the queue's maxRunTime.",
+    ),
     Reason.GANG_SHRUNK: (
         "it was evicted, because it was beyond its gang's minimum and another workload needed its room",
         f"Its successor joins the gang when there is room. If the gang needs it, raise {GANG_MIN_SIZE}.",

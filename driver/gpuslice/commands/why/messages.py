@@ -57,6 +57,11 @@ _SUMMARY_AND_FIX: dict[str, tuple[str, str]] = {
         "its queue has no quota for it",
         "`gpuslice queues` shows what the queue has in use. An admin can raise its quota.",
     ),
+    Reason.OVER_BUDGET: (
+        "its queue has spent its budget of GPU hours",
+        "Wait for the next period, or ask for no more than the guarantee has free. An admin can raise the "
+        "budget, which `gpuslice queues` shows.",
+    ),
     Reason.OVER_RESOURCE_QUOTA: (
         "a ResourceQuota on GPUs in its namespace has no room for it",
         "`kubectl describe resourcequota` shows what is in use. An admin can raise it.",

@@ -11,7 +11,13 @@ from gpuslice.scheduling.reasons import Reason
 
 _NAMED = 3
 # The reasons to wait that the end of a stuck pod could change.
-_HELD_UP = (Reason.NO_FIT, Reason.OVER_QUOTA, Reason.GANG_INCOMPLETE, Reason.OUT_OF_SERVICE)
+_HELD_UP = (
+    Reason.NO_FIT,
+    Reason.OVER_QUOTA,
+    Reason.OVER_BUDGET,
+    Reason.GANG_INCOMPLETE,
+    Reason.OUT_OF_SERVICE,
+)
 
 
 def explain_stuck(facts: PodFacts) -> Answer | None:

@@ -14,6 +14,7 @@ _REASONS = (
     Reason.PREEMPTED,
     Reason.FAIR_SHARING,
     Reason.BACKFILL_OVERRUN,
+    Reason.MAX_RUN_TIME,
     Reason.GANG_SHRUNK,
     Reason.MOVED,
     Reason.GPU_FAILED,

@@ -28,6 +28,7 @@ from gpuslice.controller.usage.archive import Archive
 from gpuslice.controller.usage.counters import UsageCounters
 from gpuslice.controller.usage.feed import UsageFeed
 from gpuslice.controller.usage.pacing import in_turns
+from gpuslice.controller.usage.past_use import PastUseKeeper
 from gpuslice.controller.usage.poller import PluginPoller, Readings
 from gpuslice.controller.usage.publisher import UsagePublisher
 from gpuslice.controller.usage.store import MAX_JOURNAL_EVENTS, LedgerStore
@@ -71,6 +72,7 @@ class Accountant:
         self._store, self._archive = LedgerStore(client), Archive(client, namespaces)
         self._poller = PluginPoller(informers.pods.objects, namespace, config.plugin_port, feed.now)
         self.publisher = UsagePublisher(client, namespaces, cache.usage, queue, feed.charges, config.prices)
+        self.past_use = PastUseKeeper(cache, queue)
         self._ledger: Ledger | None = None
         self._open: dict[int, Rows] = {}  # By the start of the hour.
         self._closed: Sequence[Page] = ()
@@ -145,12 +147,15 @@ class Accountant:
         feed.events[:0] = events
         self._open = {page.start: page.rows() for page in saved.open}
         self._closed, self.saved_through = saved.closed, saved.ledger.through
+        self.past_use.restore(saved.past)
         return saved.ledger
 
     async def _advance(self, ledger: Ledger, until: int, events: Sequence[Event], readings: Readings) -> None:
         while ledger.through < until:
             steps = ledger.advance(ledger.next_stop(until), events, readings.totals, self._borrowed)
-            for hour, rows in (await in_turns(steps)).items():
+            counted = await in_turns(steps)
+            await in_turns(self.past_use.add(ledger.through, counted.values()))
+            for hour, rows in counted.items():
                 await in_turns(add_rows(self._open.setdefault(hour, {}), rows))
                 await in_turns(self.counters.add(rows, until))
                 if len(self._open[hour]) > MAX_OPEN_ROWS:
@@ -170,7 +175,9 @@ class Accountant:
 
     async def _save(self, ledger: Ledger) -> bool:
         try:
-            await self._store.save(ledger, self._open_pages(ledger), self._closed, self._config.prices)
+            await self._store.save(
+                ledger, self._open_pages(ledger), self._closed, self._config.prices, self.past_use.past
+            )
         except ApiError as error:
             log.warning("saving usage: %s", error)
             return False

@@ -28,6 +28,7 @@ from gpuslice.kube.errors import ApiError
 from gpuslice.kube.kinds import Kind
 from gpuslice.kube.usage_kinds import USAGES
 from gpuslice.scheduling.queue.queue import Queue
+from gpuslice.scheduling.quota.standing import Standings
 from gpuslice.scheduling.quota.tree import UNQUEUED, in_gpus
 from gpuslice.scheduling.quota.usage import UsageTracker
 
@@ -129,13 +130,14 @@ class UsagePublisher:
 
     def _standings(self) -> Steps[dict[str, _Standing]]:
         tree, waiting, unqueued = self._usage.tree, Counter[str](), Counter[str]()
-        for workload in list(self._pending.pending()):
+        for workload in (pending := self._pending.pending()):
             if workload.queue == UNQUEUED:
                 unqueued[workload.namespace] += 1
             elif own := tree.own.get(workload.queue):
                 waiting.update({quota.name for quota in own.lineage()})
             yield
         summaries: dict[str, QueueSummary] = {}
+        order = Standings(self._usage, {each.queue for each in pending})
         standings = {}
         for name, namespace in list(self._namespaces.items()):
             if namespace.metadata.deletion_timestamp:
@@ -143,7 +145,7 @@ class UsagePublisher:
             gpus = in_gpus(self._charges.gpus.get(name, 0))
             allowed = self._usage.tree.queues_for(name, namespace.metadata.labels)[:_MAX_QUEUES]
             summaries |= {
-                each: self._summary(each, waiting[each]) for each in allowed if each not in summaries
+                each: self._summary(each, waiting[each], order) for each in allowed if each not in summaries
             }
             queues = tuple(map(summaries.__getitem__, allowed))
             standings[name] = _Standing(
@@ -152,7 +154,7 @@ class UsagePublisher:
             yield
         return standings
 
-    def _summary(self, name: str, waiting: int) -> QueueSummary:
+    def _summary(self, name: str, waiting: int, order: Standings) -> QueueSummary:
         tree = self._usage.tree
         quota, spec = tree.whole[name], tree.specs[name]
         used = self._usage.used[quota]
@@ -167,6 +169,9 @@ class UsagePublisher:
             borrowed=in_gpus(quota.borrowed(used)),
             waiting=waiting,
             problem=tree.problems.get(name, ""),
+            standing=order.of(quota),
+            budget=order.budget_of(quota),
+            max_run_time=limit.text if (limit := tree.max_run_times.get(name)) else "",
         )
 
     async def _write(self, namespace: str, standing: _Standing) -> None:

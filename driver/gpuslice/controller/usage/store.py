@@ -25,6 +25,7 @@ from gpuslice.kube.client import Body, Client
 from gpuslice.kube.errors import NotFound
 from gpuslice.kube.kinds import Kind
 from gpuslice.kube.usage_kinds import CLUSTER_RECORDS
+from gpuslice.scheduling.quota.past import Past
 
 log = logging.getLogger(__name__)
 
@@ -40,6 +41,7 @@ class Saved(NamedTuple):
     open: list[Page]
     closed: list[Page]
     journal: Journal
+    past: Past
 
 
 async def put(client: Client, kind: Kind[Object], name: str, body: Body, namespace: str = "") -> None:
@@ -86,10 +88,15 @@ class LedgerStore:
                     await self._restore(ledger, records.get(name, {}))
             except (Unreadable, KeyError) as error:
                 log.warning("going on without ClusterGPUUsageRecord %s: %s", name, error)
-        return Saved(ledger, pages[0], pages[1], journal)
+        return Saved(ledger, pages[0], pages[1], journal, Past(checkpoint.through / 1000, checkpoint.queues))
 
     async def save(
-        self, ledger: Ledger, open_pages: Sequence[Page], closed: Sequence[Page], prices: tuple[Price, ...]
+        self,
+        ledger: Ledger,
+        open_pages: Sequence[Page],
+        closed: Sequence[Page],
+        prices: tuple[Price, ...],
+        past: Past | None = None,
     ) -> None:
         if self._in_force is None:
             self._in_force = await self._read_in_force()
@@ -103,7 +110,11 @@ class LedgerStore:
         if self._closed[0] is not closed:
             self._closed = closed, await _packed_pages(closed, _CLOSED_BYTES)
         data = {
-            "checkpoint": pack(Checkpoint(through=ledger.through, accounts=names, prices=prices)),
+            "checkpoint": pack(
+                Checkpoint(
+                    through=ledger.through, accounts=names, prices=prices, queues=past.queues if past else {}
+                )
+            ),
             "open": await _packed_pages(open_pages, _OPEN_BYTES),
             "closed": self._closed[1],
         }

@@ -195,7 +195,9 @@ class WorkloadFit:
     def _over_quota(self, usage: Usage) -> Status | None:
         queue = self.workload.queue
         excesses = list(self._usage.excesses(queue, usage))
-        if hopeless := next((each for each in excesses if each.asked > each.limit), None):
+        if hopeless := next(
+            (each for each in excesses if each.asked > each.limit and not each.renewed), None
+        ):
             message = (
                 f"{hopeless}, which is more than it could ever have: ask for less, or have the limit raised"
             )
@@ -211,6 +213,16 @@ class WorkloadFit:
                 f'with {PREEMPTIBLE}: "false" it runs only within a guarantee. It needs '
                 f"{in_gpus(sum(usage.values())):g} GPUs, and {whose} {guarantee:g} for all such workloads "
                 "together: wait for others to end, remove that label, or have the guarantee raised",
+            )
+        if budgets := [each for each in excesses if each.renewed]:
+            last = max(budgets, key=lambda each: (each.asked > each.limit, each.renewed))
+            # Within the guarantee, its turn comes when the queue's other workloads end.
+            takes_turns = last.asked <= last.limit and last.used <= last.quota.guarantee
+            return Status(
+                Reason.OVER_BUDGET,
+                f"{last}: wait, or have the budget raised",
+                Code.NO_QUOTA if last.asked <= last.limit else Code.INADMISSIBLE,
+                expected_start=None if takes_turns else last.renewed,
             )
         if excesses:
             fix = _NO_SURGE if self.cache.replicas.is_rolling_out(self.workload) else _WAIT_FOR_QUOTA

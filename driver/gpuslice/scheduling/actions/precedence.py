@@ -1,4 +1,4 @@
-"""Says whose reserved room a workload may take, because of its guarantee or its priority."""
+"""Says whose reserved room a workload may take, because of its guarantee, its priority or its past."""
 
 from collections.abc import Hashable, Sequence
 
@@ -13,6 +13,17 @@ def outranks(cache: Cache, workload: Workload, reservation: Reservation) -> bool
     if other is None or not cache.usage.tree.has_guarantees or other.queue == workload.queue:
         return False
     return not _is_covered(cache, other) and cache.eviction_order.would_cover(workload, usage)
+
+
+def may_pass(cache: Cache, workload: Workload, reservation: Reservation) -> bool:
+    """Returns whether a backfill reservation gives way to the workload, for its guarantee or its past."""
+    other = reservation.workload
+    return outranks(cache, workload, reservation) or (
+        other is not None
+        and not workload.elastic
+        and cache.usage.has_had_less(workload.queue, other.queue)
+        and not (_is_covered(cache, other) or cache.usage.may_reclaim(other.queue, other.least_usage or {}))
+    )
 
 
 def outranked_nominations(cache: Cache, workload: Workload) -> list[Hashable]:

@@ -20,7 +20,7 @@ from gpuslice.scheduling.gang.groups import GangRequest
 from gpuslice.scheduling.preemption.plan import Plan
 from gpuslice.scheduling.quota.tree import UNQUEUED
 from gpuslice.scheduling.reasons import ROOM_FREED, ClusterEvent, Reason, Status
-from gpuslice.scheduling.workload import AdmittedWorkload, QueueUsage, Usage, Workload
+from gpuslice.scheduling.workload import AdmittedWorkload, QueueUsage, Usage
 
 _USUAL_GROUNDS = [each for each in Grounds if each is not Grounds.SAME_AS_BORROWED]
 _LEAVING = "room is reserved for it, and it starts when the pods that are leaving that room have gone."
@@ -152,7 +152,7 @@ class _RoomFinder:
                 charged=charged,
                 evict_at=evict_at if is_held else math.inf,
             ),
-            {each.key: _told(workload, each, candidates.grounds(each.key)) for each in victims},
+            {each.key: told_if_elastic(each, _cause(candidates, each)) for each in victims},
             despite_budgets=self._deadline <= now,
             max_grace_period=grace,
             deadline=None if self._deadline == math.inf else self._deadline,
@@ -184,11 +184,6 @@ class _RoomFinder:
         return None
 
 
-def _told(workload: Workload, victim: AdmittedWorkload, grounds: Grounds | None) -> Status:
-    """Returns what a victim is told. It names no workload of another namespace."""
-    return told_if_elastic(victim, _cause(workload, victim, grounds))
-
-
 def told_if_elastic(victim: AdmittedWorkload, cause: Status) -> Status:
     """Returns the cause of an eviction, under a reason of its own if the victim's gang runs on."""
     if not victim.elastic:
@@ -196,7 +191,14 @@ def told_if_elastic(victim: AdmittedWorkload, cause: Status) -> Status:
     return Status(Reason.GANG_SHRUNK, f"{cause.message}. Its gang has its minimum without it, and runs on")
 
 
-def _cause(workload: Workload, victim: AdmittedWorkload, grounds: Grounds | None) -> Status:
+def _cause(candidates: EvictionCandidates, victim: AdmittedWorkload) -> Status:
+    """Returns what a victim is told. It names no workload of another namespace."""
+    workload, grounds, tracker = candidates.workload, candidates.grounds(victim.key), candidates.cache.usage
+    if grounds is Grounds.FAIR_SHARE and tracker.is_over_budget(workload.queue, victim.charged.queue):
+        message = (
+            f"evicted: its GPUs were borrowed beyond a spent budget, and GPUQueue {workload.queue} waits"
+        )
+        return Status(Reason.FAIR_SHARING, message)
     if grounds is Grounds.OVERRUN:
         message = "evicted: it was backfilled into room that is reserved for another, and did not end in time"
         return Status(Reason.BACKFILL_OVERRUN, message)

@@ -28,6 +28,7 @@ from gpuslice.scheduling.cache.moves import Moves
 from gpuslice.scheduling.cache.replacements import Replacements
 from gpuslice.scheduling.cache.replicas import Replicas
 from gpuslice.scheduling.cache.reservations import Reservations
+from gpuslice.scheduling.cache.run_limits import limited
 from gpuslice.scheduling.cache.runs import RunReports
 from gpuslice.scheduling.cache.unmovable import UnmovableSlices
 from gpuslice.scheduling.cache.workloads import AdmittedWorkloads, Regrouping, WorkloadChange, name_of
@@ -46,6 +47,7 @@ from gpuslice.scheduling.outcomes import Placed
 from gpuslice.scheduling.prediction.features import features_of, hardware_of
 from gpuslice.scheduling.preemption.plan import Plan
 from gpuslice.scheduling.quota.cost import CostModel, usage_of
+from gpuslice.scheduling.quota.past import Past
 from gpuslice.scheduling.quota.tree import QueueTree
 from gpuslice.scheduling.quota.usage import UsageTracker
 from gpuslice.scheduling.reasons import ClusterEvent, Code, Reason, Status
@@ -82,7 +84,7 @@ class Cache:
         """A place to keep what `lacks_room` has read of each hash, emptied when the inventory changes."""
         self._assumed_nodes: dict[str, str] = {}  # By the pod's uid.
         self._assumed_claims: set[str] = set()
-        self._runs = RunReports(self.costs)
+        self._runs = RunReports(self.costs, self.usage)
         self._changes = CacheChanges()
 
     # What the watches show.
@@ -122,11 +124,19 @@ class Cache:
         self.notify(ClusterEvent.DEVICE_FREED)
 
     def set_queues(self, queues: Iterable[GPUQueue]) -> None:
+        before = self.usage.tree.max_run_times
         self.usage.set_tree(QueueTree(queues))
+        for queue in {queue for queue, _ in before.items() ^ self.usage.tree.max_run_times.items()}:
+            self._changes.run_limits.add(queue)
+            self._changes.runs += self._runs.again(self.workloads, queue)
         self.unmovable.quotas_changed(self.workloads.by_key.values())
         self.workloads.quotas_changed()
         self.eviction_order.quotas_changed()
         self.notify(ClusterEvent.INVENTORY_CHANGED)
+
+    def set_past(self, past: Past) -> None:
+        if self.usage.set_past(past):
+            self.notify(ClusterEvent.DEVICE_FREED)
 
     def set_budget(self, budget: PodDisruptionBudget) -> None:
         if self.budgets.set(budget):
@@ -319,6 +329,7 @@ class Cache:
         return replace(
             workload,
             gpus=gpus / UNIT,
+            features=limited(workload.features, self.usage.tree.max_run_times.get(workload.queue)),
             hash=key if bypass or key in self.reservations else equivalence_hash(workload),
             hardware=replace(hardware_of(cheapest), model=hardware_of(possible).model),
             bypass=bypass,

@@ -86,9 +86,13 @@ def features_of(pods: Sequence[Pod]) -> Features:
     )
 
 
+def is_service(pod: Pod) -> bool:
+    """Returns whether the pod's owner keeps one running, however this one ends."""
+    return pod.metadata.owner is not None and pod.metadata.owner.kind in (*_SERVICES, _RUNS_NOTEBOOKS)
+
+
 def _is_batch_work(pod: Pod) -> bool:
-    owner = pod.metadata.owner
-    return owner is not None and is_replaced(pod) and owner.kind not in (*_SERVICES, _RUNS_NOTEBOOKS)
+    return is_replaced(pod) and not is_service(pod)
 
 
 def hardware_of(costs: Sequence[Cost], nodes: int | None = None) -> Hardware:

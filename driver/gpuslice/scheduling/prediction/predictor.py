@@ -202,7 +202,8 @@ class Predictor:
         similar = _similar_series(features)
         observed, unassigned = self._lookup(namespace, similar)
         if not observed:
-            observed = _spread(self._typical if deadline is None else _log(deadline / 2), _BROAD_PRIOR, 1)
+            usual = self._typical if deadline is None or features.is_queues_deadline else _log(deadline / 2)
+            observed = _spread(usual, _BROAD_PRIOR, 1)
             past /= 10
         else:
             observed += _spread(observed[0][0], _BROAD_PRIOR, unassigned / 2)

@@ -65,6 +65,7 @@ class Queue:
         self._bypassing: dict[str, None] = {}
         self._unpriced: dict[str, None] = {}
         self._inventory_changed = False
+        self._outdated: set[str] = set()
         self._searches: dict[str, _RoomSearch] = {}
 
         self._began, self._search_again_at = 0.0, math.inf
@@ -136,6 +137,7 @@ class Queue:
                     self.ended(key, now, completed)
             except Exception as error:
                 changes.errors.append((f"workload {key}", error))
+        self._outdated |= changes.run_limits
         if events := changes.events:
             self._inventory_changed |= ClusterEvent.INVENTORY_CHANGED in events
             self.due |= self.unschedulable.requeue(events)
@@ -146,6 +148,11 @@ class Queue:
         """Returns the workloads that no GPU suited when they came, if the inventory has changed since."""
         changed, self._inventory_changed = self._inventory_changed, False
         return [self._workloads[key] for key in self._unpriced] if changed else []
+
+    def take_outdated(self) -> list[Workload]:
+        """Returns the workloads whose queue's `maxRunTime` has changed."""
+        queues, self._outdated = self._outdated, set()
+        return [each for each in self._workloads.values() if each.queue in queues] if queues else []
 
     # One cycle.
 

@@ -4,10 +4,11 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from decimal import Decimal
+from typing import NamedTuple
 
 from gpuslice.api.errors import BadInput
 from gpuslice.api.names import QUEUE
-from gpuslice.api.queue import GPUQueue, QueueSpec, is_model
+from gpuslice.api.queue import Budget, GPUQueue, QueueSpec, is_model
 from gpuslice.api.times import parse_duration
 from gpuslice.scheduling.cluster.labels import Requirements, requirements, selects
 from gpuslice.scheduling.cluster.resources import UNIT
@@ -17,6 +18,14 @@ UNQUEUED = ""
 """The queue of namespaces that no GPUQueue selects. It has no guarantee and no limit."""
 
 MAX_DEPTH = 16
+
+
+class RunLimit(NamedTuple):
+    """Holds a `maxRunTime`, with the queue that states it."""
+
+    seconds: float
+    text: str
+    queue: str
 
 
 @dataclass(eq=False, slots=True)
@@ -32,6 +41,15 @@ class Quota:
     """The limit on each model. The limit of the empty name is on all models together."""
     min_run_time: float | None = None
     parent: "Quota | None" = None
+    budget: Budget | None = None
+
+    # These are set by `Past.apply_to`.
+    past: int = 0
+    """The decayed average of what it has borrowed."""
+    is_passed_over: bool = False
+    """Whether it, or a queue below it, has waited so long that its past no longer holds it back."""
+    spent_until: float | None = None
+    """If its budget is spent, when that is renewed."""
 
     @property
     def guarantee(self) -> int:
@@ -80,6 +98,7 @@ class QueueTree:
         for name in sorted(children, key=lambda name: -len(list(self.whole[name].lineage()))):
             self.own[name] = self._share_out(self.whole[name], children[name])
         self.has_guarantees = any(quota.guarantee for quota in self.whole.values())
+        self.max_run_times = {name: limit for name in self.specs if (limit := self._max_run_time(name))}
 
         self._naming: defaultdict[str, list[str]] = defaultdict(list)
         # Selectors by a label that they require, so that a namespace is not tested against every queue.
@@ -111,6 +130,12 @@ class QueueTree:
     def queue_of(self, namespace: str, labels: Mapping[str, str], requested: str = "") -> str:
         """Returns a pod's queue. Raises `BadInput` if its namespace may not use the one that it requests."""
         return self.choose(namespace, self.queues_for(namespace, labels), requested)
+
+    def _max_run_time(self, name: str) -> RunLimit | None:
+        for quota in self.whole[name].lineage():
+            if text := self.specs[quota.name].max_run_time:
+                return None if text == "never" else RunLimit(parse_duration(text), text, quota.name)
+        return None
 
     def _reaches_the_top(self, name: str) -> bool:
         parent = self.specs[name].parent
@@ -162,6 +187,7 @@ def _quota(name: str, spec: QueueSpec) -> Quota:
         by_model=by_model,
         limits={model: _amount(limit) for model, limit in limits.items() if limit is not None},
         min_run_time=parse_duration(spec.min_run_time) if spec.min_run_time else None,
+        budget=spec.budget,
     )
 
 

@@ -4,6 +4,9 @@ Reclaim converges because of one rule. Room passes only from a queue that is abo
 parents up to where the two lineages meet, to one that stays within its own, or within that of its whole side.
 Fair sharing converges because of another. Where the lineages meet, the side that gains ends up borrowing no
 more for its weight than the side that loses, so each eviction lowers the greater of the two shares.
+
+Idle GPUs go by a score, which is what a queue borrows now plus its past average, for its weight. An eviction
+must be fair by that too. So the past can only prevent one, and none undoes what the score has just decided.
 """
 
 from collections import defaultdict
@@ -13,26 +16,36 @@ from fractions import Fraction
 
 from gpuslice.api.errors import BadInput
 from gpuslice.api.queue import is_model
+from gpuslice.api.times import format_instant
+from gpuslice.scheduling.cluster.resources import UNIT
+from gpuslice.scheduling.quota.past import Past
 from gpuslice.scheduling.quota.tree import UNQUEUED, QueueTree, Quota, in_gpus
 from gpuslice.scheduling.workload import QueueUsage, Usage
 
-_Share = tuple[bool, Fraction, str]
+_Share = tuple[bool, Fraction, Fraction, str]
+_NOTABLE = UNIT // 100
 
 
 @dataclass(frozen=True, slots=True)
 class Excess:
-    """Describes one limit that a workload would break."""
+    """Describes one limit that a workload would break. A spent budget makes a limit of the guarantee."""
 
     quota: Quota
     model: str
     used: int
     asked: int
-
-    @property
-    def limit(self) -> int:
-        return self.quota.limits[self.model]
+    limit: int
+    renewed: float | None = None
+    """If the cause is a budget, when that is renewed."""
 
     def __str__(self) -> str:
+        if self.renewed is not None and (budget := self.quota.budget):
+            return (
+                f"GPUQueue {self.quota.name} has spent its budget of {budget.gpu_hours:.10g} GPU hours "
+                f"for this {budget.period}, so until {format_instant(self.renewed)} it starts work only "
+                f"within its guarantee of {in_gpus(self.quota.guarantee):g} GPUs. "
+                f"It uses {in_gpus(self.used):g}, and this needs {in_gpus(self.asked):g}"
+            )
         return (
             f"GPUQueue {self.quota.name} uses {in_gpus(self.used):g} of its limit of "
             f"{in_gpus(self.limit):g} {self.model + ' ' if self.model else ''}GPUs, "
@@ -48,6 +61,7 @@ class UsageTracker:
         self._allowed: dict[str, tuple[str, ...] | None] = {}  # None while there are no GPUQueues.
         self._unchecked: dict[str, None] = {}
         self._totals: dict[tuple[str, bool, bool], Usage] = {}
+        self.past = Past()
         self.set_tree(QueueTree())
 
     def set_tree(self, tree: QueueTree) -> None:
@@ -56,6 +70,7 @@ class UsageTracker:
         `check_namespace` must follow, until it has nothing more to check.
         """
         self.tree = tree
+        self.past.apply_to(tree)
         self._unchecked = dict.fromkeys(self._allowed)
         self.used: defaultdict[Quota, Usage] = defaultdict(dict)
         self._staying: defaultdict[Quota, Usage] = defaultdict(dict)
@@ -65,6 +80,18 @@ class UsageTracker:
         self._borrowing: set[str] = set()
         for (queue, preemptible, terminating), usage in self._totals.items():
             self._add_to_lineage(QueueUsage(queue, usage, preemptible, terminating), 1)
+
+    def set_past(self, past: Past) -> bool:
+        """Returns whether the past has changed by enough for pending workloads to be tried again."""
+
+        def marks() -> list[tuple[int, bool, float | None]]:
+            quotas = (*self.tree.own.values(), *self.tree.whole.values()) if self.tree.specs else ()
+            return [(each.past // _NOTABLE, each.is_passed_over, each.spent_until) for each in quotas]
+
+        before, self.past = marks(), past
+        past.apply_to(self.tree)
+        self._shares.clear()
+        return marks() != before
 
     def set_namespace(self, name: str, labels: Mapping[str, str] | None) -> None:
         """Notes a namespace's labels or, with None, that it has gone."""
@@ -121,7 +148,8 @@ class UsageTracker:
             for model, limit in quota.limits.items():
                 used = of_model(self.used[quota], model)
                 if (asked := of_model(usage, model)) and used + asked > limit:
-                    yield Excess(quota, model, used, asked)
+                    yield Excess(quota, model, used, asked, limit)
+        yield from self._beyond_budgets(queue, usage)
 
     def covers(self, queue: str, usage: Usage, *, without: Usage | None = None) -> bool:
         """Returns whether the guarantee holds this usage beside all the queue's other, but for `without`."""
@@ -149,6 +177,26 @@ class UsageTracker:
     def borrows(self, queue: str) -> bool:
         return queue in self._borrowing
 
+    def is_below_guarantee(self, quota: Quota) -> bool:
+        return not self._share(quota)[0]
+
+    def is_over_budget(self, queue: str, other: str) -> bool:
+        """Returns whether `other` borrows beyond a spent budget, and so gives way to `queue` at any share."""
+        theirs = self._apart(queue, other)[1]
+        return any(each.spent_until is not None for each in theirs) and all(
+            each.borrowed(self._running(each)) for each in theirs
+        )
+
+    def has_had_less(self, queue: str, other: str) -> bool:
+        """Returns whether the queue's past lets it use room that `other` has reserved in order to borrow it.
+
+        Or else a large workload would keep GPUs idle, only to lose them to the queue whose turn it is.
+        """
+        if queue == other:
+            return False
+        ours, theirs = (each[-1] for each in self._apart(queue, other))
+        return not theirs.is_passed_over and ours.past * theirs.weight < theirs.past * ours.weight
+
     def next_queue(self, queues: Collection[str]) -> str:
         """Returns the queue that is furthest below its fair share. A deleted queue comes first."""
         if len(queues) == 1:
@@ -159,8 +207,8 @@ class UsageTracker:
     def fair_share_rank(self, queue: str) -> list[_Share]:
         """Returns a sort key that is least for the queue which goes first, and gives back last.
 
-        From the top of the tree down, queues below their guarantee come first, and then those that borrow
-        least for their weight.
+        From the top of the tree down, queues below their guarantee come first, and then those with the
+        least score.
         """
         return [self._share(quota) for quota in self.tree.own[queue].lineage()][::-1]
 
@@ -179,27 +227,34 @@ class UsageTracker:
         return found
 
     def borrowing_more(self, queue: str, usage: Usage) -> list[str]:
-        """Returns the queues that borrow more for their weight than this one would with this usage."""
+        """Returns the queues that borrow more for their weight than this one would, or beyond a budget."""
         found, shares = [], dict[Quota, Fraction]()
         for other in sorted(self._borrowing - {queue}):
             ours, theirs = self._apart(queue, other)
             if ours[-1] not in shares:
                 shares[ours[-1]] = _weighted(ours[-1], plus(self._staying[ours[-1]], usage))
-            has_its_guarantee, share, _ = self._share(theirs[-1])
-            if has_its_guarantee and share > shares[ours[-1]]:
+            if _weighted(theirs[-1], self._staying[theirs[-1]]) > shares[ours[-1]] or (
+                any(each.spent_until for each in theirs) and self.is_over_budget(queue, other)
+            ):
                 found.append(other)
         return found
 
     def is_fairer(self, queue: str, usage: Usage, victims: Iterable[QueueUsage]) -> bool:
-        """Returns whether this queue would then borrow no more for its weight than any victim's would."""
+        """Returns whether this queue would then borrow no more for its weight than any victim's would.
+
+        That must hold with the past and without it.
+        """
         left: dict[tuple[Quota, Quota], Usage] = {}
-        for victim in victims:
+        for victim in (each for each in victims if not self.is_over_budget(queue, each.queue)):
             ours, theirs = (each[-1] for each in self._apart(queue, victim.queue))
             left[ours, theirs] = plus(left.get((ours, theirs), self._running(theirs)), victim.usage, -1)
-        return all(
-            _weighted(ours, plus(self._staying[ours], usage)) <= _weighted(theirs, rest)
-            for (ours, theirs), rest in left.items()
-        )
+        for (ours, theirs), rest in left.items():
+            now, then = (_weighted(ours, plus(self._staying[ours], more)) for more in ({}, usage))
+            left_to_them = _weighted(theirs, rest)
+            # By the score it counts half of what it asks for, so that a trace of a past decides nothing.
+            if then > left_to_them or (now + then) / 2 + _past(ours) > left_to_them + _past(theirs):
+                return False
+        return True
 
     def is_within_limits(self, queue: str, usage: Usage, gone: Collection[QueueUsage]) -> bool:
         """Returns whether this usage would break no limit once these workloads have gone."""
@@ -222,6 +277,17 @@ class UsageTracker:
                 if victim.queue != queue and quota.borrowed(left[quota]) == quota.borrowed(before):
                     return False
         return True
+
+    def _beyond_budgets(self, queue: str, usage: Usage) -> Iterator[Excess]:
+        """No budget holds back what a guarantee below it covers."""
+        lineage = list(self.tree.own[queue].lineage())
+        for index, quota in enumerate(lineage):
+            if quota.spent_until is None or any(_covers(e, self._staying[e], usage) for e in lineage[:index]):
+                continue
+            if (beyond := quota.borrowed(plus(self.used[quota], usage))) > quota.borrowed(self.used[quota]):
+                used, asked = sum(self.used[quota].values()), sum(usage.values())
+                limit = 0 if quota.borrowed(usage) else used + asked - beyond
+                yield Excess(quota, "", used, asked, limit, quota.spent_until)
 
     def _queues_for(self, namespace: str) -> tuple[str, ...] | None:
         if namespace not in self._allowed:
@@ -249,10 +315,13 @@ class UsageTracker:
         if quota not in self._shares:
             borrowed = quota.borrowed(usage := self._staying[quota])
             covered = sum(usage.values()) - borrowed
+            score = Fraction(borrowed + quota.past, quota.weight)
+            if quota.is_passed_over and not borrowed:
+                score = -1 / (1 + score)  # Before all others, and in the same order among its like.
             if covered < quota.guarantee and not borrowed:
-                self._shares[quota] = False, Fraction(covered, quota.guarantee), quota.name
+                self._shares[quota] = False, Fraction(covered, quota.guarantee), score, quota.name
             else:
-                self._shares[quota] = True, Fraction(borrowed, quota.weight), quota.name
+                self._shares[quota] = True, score, score, quota.name
         return self._shares[quota]
 
     def _apart(self, one: str, other: str) -> tuple[list[Quota], list[Quota]]:
@@ -274,6 +343,10 @@ def plus(usage: Usage, more: Usage, times: int = 1) -> dict[str, int]:
 
 def _weighted(quota: Quota, usage: Usage) -> Fraction:
     return Fraction(quota.borrowed(usage), quota.weight)
+
+
+def _past(quota: Quota) -> Fraction:
+    return Fraction(quota.past, quota.weight)
 
 
 def _covers(quota: Quota, usage: Usage, more: Usage) -> bool:
