@@ -77,4 +77,5 @@ def test_a_max_run_time_warns_and_then_fails_batch_work_and_evicts_a_replica(pla
         assert "GPUQueue short has a maxRunTime of 3s" in tenant.event(name, "MaxRunTimeExceeded")
     assert tenant.get("pod", "batch")["spec"]["activeDeadlineSeconds"] == 1
     tenant.until(lambda: first not in tenant.nodes(), "the replica to go")
+    tenant.kubectl("delete", "deployment", "web")
     plane.kubectl("delete", "gpuqueues", "--all")
