@@ -11,7 +11,7 @@ from gpuslice.scheduling.config import DEFAULT_ORDERING, HALF_LIFE
 
 NODES, GPUS_PER_NODE = 4, 8
 WEIGHTS = {"a": 1, "b": 1, "c": 2}
-SEEDS = 5
+SEEDS = 3
 BOUND = 5
 _HOUR, _MONTH = 3600, 30 * 86_400
 
@@ -19,7 +19,7 @@ RunTime = Callable[[random.Random, str], float]
 """Draws the hours of one team's job."""
 
 MIXES: dict[str, RunTime] = {
-    "jobs of 1 h": lambda chance, team: 1,
+    "jobs of 4 h": lambda chance, team: 4,
     "jobs of 1 to 8 h": lambda chance, team: chance.uniform(1, 8),
     "jobs of 1, 6 and 3 h by team": lambda chance, team: (
         {"a": 1, "b": 6, "c": 3}[team] * chance.uniform(0.8, 1.2)

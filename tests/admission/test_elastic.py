@@ -302,6 +302,19 @@ def test_growth_keeps_out_of_room_that_is_reserved_for_a_workload_that_could_not
     assert world.members("red-g") == [0]
 
 
+def test_growth_gives_way_after_an_hour_to_a_workload_that_preempts_no_one_else():
+    world = ElasticWorld([machine("a", 4)], queue("red"))
+    world.submit("red-low", priority=-1, labels={"runtime": "100h"})
+    world.gang("red-g", 1, 3, labels={"runtime": "100h"})
+    world.submit("red-large", 3, priority=1, preemptionPolicy="Never")
+    world.submit("red-patient", 2, priority=2, preemptionPolicy="Never")
+    world.wait(3500)
+    assert not world.evicted
+    world.wait(101)
+    assert sorted(world.victims_go()) == ["red-g1", "red-g2"]
+    assert world.running() == {"red-low", "red-g0", "red-patient"}
+
+
 @pytest.mark.parametrize("ordering", ORDERINGS)
 def test_a_member_that_waits_reserves_nothing_and_holds_up_no_one(ordering):
     world = ElasticWorld([machine("a", 8)], ordering=ordering)

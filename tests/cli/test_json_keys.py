@@ -3,6 +3,7 @@
 import msgspec
 import pytest
 
+from gpuslice.api.queue import BudgetStatus, Standing
 from gpuslice.api.waiting import RejectionCount
 from gpuslice.commands import queues
 from gpuslice.commands.defrag import outcome as defrag
@@ -29,8 +30,11 @@ DOCUMENTED = {
     "queues: unqueued": (queues.Unqueued, "used waiting namespaces"),
     "queues: queues": (
         queues.Queue,
-        "name parent depth weight guarantee limit used borrowed waiting models problem",
+        "name parent depth weight guarantee limit used borrowed waiting models problem standing budget "
+        "maxRunTime",
     ),
+    "queues: standing": (Standing, "pastBorrowed score turn reason"),
+    "queues: budget": (BudgetStatus, "gpuHours period spentGpuHours renews exhausted"),
     "queues: models": (queues.Model, "name guarantee limit"),
     "queues: waiting": (
         queues.Workload,

@@ -1,6 +1,7 @@
 """Defines the workload, which is a pod or a gang, while it is pending and once it is admitted."""
 
 import hashlib
+import math
 from collections.abc import Collection, Hashable, Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -17,6 +18,8 @@ from gpuslice.scheduling.cluster.transaction import RunningWorkload
 
 Usage = Mapping[str, int]
 """GPUs by product name, in whole billionths so that sums are exact."""
+
+_GROWTH_KEEPS_ROOM_SECONDS = 3600
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -153,6 +156,13 @@ class Workload:
     @property
     def may_preempt(self) -> bool:
         return all(each.pod.spec.preemption_policy != "Never" for each in self.members)
+
+    @property
+    def may_shrink_from(self) -> float:
+        """Returns from when its queue's elastic members give way to it, even if it may not preempt."""
+        if self.may_preempt:
+            return -math.inf
+        return math.inf if self.elastic else self.created + _GROWTH_KEEPS_ROOM_SECONDS
 
     def __str__(self) -> str:
         return str(self.gang or f"pod {self.members[0].pod.key}") if self.members else self.key

@@ -120,13 +120,18 @@ def find_candidates(
 ) -> EvictionCandidates:
     tracker, order, own_queue = cache.usage, cache.eviction_order, workload.queue
     found = EvictionCandidates(cache, workload, usage, now)
+    if not workload.may_preempt:
+        _add_borrowers(found, Grounds.ELASTIC, own_queue, order.elastic_for(workload, usage, now))
+        found.entitled = bool(found.by_grounds)
+        found.terminating = [e for e in cache.workloads.terminating.values() if (e.gone_by or 0) > now]
+        return found
     owed = tracker.borrowing_queues(own_queue, usage)
     owed.sort(key=tracker.fair_share_rank, reverse=True)
     for queue in owed:
         _add_borrowers(
             found, Grounds.BORROWED if queue else Grounds.NO_QUEUE, queue, order.of(queue).borrowed
         )
-    if elastic := order.elastic_for(workload, usage):
+    if elastic := order.elastic_for(workload, usage, now):
         # Only a higher priority shrinks a gang that has just started, since that could preempt all of it.
         found.add(Grounds.ELASTIC, (each for each in elastic if each.priority < workload.priority))
         _add_borrowers(found, Grounds.ELASTIC, own_queue, elastic)

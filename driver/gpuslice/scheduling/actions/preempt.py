@@ -47,6 +47,8 @@ def preempt(
     entitled |= workload.key in reservations
     search = _RoomFinder(fit, attempt, reserved, entitled)
     if (found := search.room()) is None:
+        if now < workload.may_shrink_from and workload.queue in cache.workloads.elastic_members:
+            status = replace(status, retry_at=min(status.retry_at, workload.may_shrink_from))
         return Wait(_retried_on_borrowing(fit, status), loses_nomination=True)
     room, candidates = found
     if not (room.victims or entitled):  # Room that others are leaving anyway goes by the order of the queue.
@@ -92,7 +94,9 @@ class _RoomFinder:
 
     def _room_without(self, products: Collection[str]) -> tuple[Room, EvictionCandidates] | None:
         fit, tried = self._fit, list[object]()
-        for passes in (fit.is_guaranteed, fit.could_be_allowed) if fit.workload.may_preempt else ():
+        for passes in (
+            (fit.is_guaranteed, fit.could_be_allowed) if self._now >= fit.workload.may_shrink_from else ()
+        ):
             excluded = set(products)
             while (cheapest := fit.cheapest(passes, excluded)) and cheapest not in tried:
                 tried.append(cheapest)

@@ -14,7 +14,8 @@ from gpuslice.scheduling.preemption.plan import Plan, is_same_room, reserving
 def reserve(cache: Cache, attempt: Attempt) -> Reservation | None:
     """Returns a backfill reservation, or None if no room for the workload is expected ever to be free."""
     workload, now, plan = attempt.workload, attempt.now, attempt.last_plan
-    making_way = {each.key for each in cache.eviction_order.elastic_for(workload, workload.least_usage or {})}
+    elastic = cache.eviction_order.elastic_for(workload, workload.least_usage or {}, now)
+    making_way = {each.key for each in elastic}
 
     def end_of(key: str) -> float:
         admitted = cache.workloads.by_key.get(key)

@@ -50,12 +50,12 @@ class EvictionOrder:
             lower = _total(takewhile(lambda each: each.priority < priority, ranked), lower)
         return lower
 
-    def elastic_for(self, workload: Workload, usage: Usage) -> list[AdmittedWorkload]:
+    def elastic_for(self, workload: Workload, usage: Usage, now: float) -> list[AdmittedWorkload]:
         """Returns the elastic members of its queue that make way for a workload with this usage.
 
         Within the guarantee, every minimum comes before any elastic member. Beyond it, priorities count.
         """
-        if workload.queue not in self._workloads.elastic_members or not workload.may_preempt:
+        if workload.queue not in self._workloads.elastic_members or now < workload.may_shrink_from:
             return []
         own = self._workloads.of_gang(workload.gang) if workload.gang else None
         others = (each for each in self.of(workload.queue).elastic if not own or each.elastic_in != own.key)
