@@ -1,28 +1,19 @@
-"""Tells from a pod's labels how much the rest of its gang depends on it."""
+"""Tells from the labels in the table of operators where a pod stands in its gang."""
 
-import re
 from enum import IntEnum, auto
 
 from gpuslice.api.meta import Object
-from gpuslice.api.pod_options import pod_option
+from gpuslice.api.operators import OPERATORS, label, number
 
-_LEADER_WORKER_INDEX = "leaderworkerset.sigs.k8s.io/worker-index"
-_ROLE_KEYS = (
-    "training.kubeflow.org/replica-type",
-    "training.kubeflow.org/job-role",
-    "ray.io/node-type",
-    "jobset.sigs.k8s.io/replicatedjob-name",
-    "volcano.sh/task-spec",
-)
 _HEADS = {"master", "chief", "head", "leader", "driver", "ps", "scheduler"}
-# The most significant comes first. A LeaderWorkerSet's leader has its group's number as its pod index.
-_INDEX_KEYS = (
-    "training.kubeflow.org/replica-index",
-    "jobset.sigs.k8s.io/job-index",
-    "batch.kubernetes.io/job-completion-index",
-    "apps.kubernetes.io/pod-index",
-    "volcano.sh/task-index",
-)
+_LABELS = tuple(dict.fromkeys(each.labels for each in OPERATORS))
+_ROLE_KEYS = tuple(key for each in _LABELS for key in each.role)
+_LEADER_KEYS = tuple(each.leader for each in _LABELS if each.leader)
+_TEMPLATE_KEYS = tuple(key for each in _LABELS for key in each.template)
+_INDEX_KEYS = tuple(dict.fromkeys(key for each in _LABELS for key in each.index))
+_INSEPARABLE_KEYS = tuple(each.inseparable for each in _LABELS if each.inseparable)
+_INDEXES = tuple(each.index for each in _LABELS if each.index)
+_MEETING_INDEXES = tuple(each.index for each in _LABELS if each.index and each.meets_at_index_0)
 
 
 class Role(IntEnum):
@@ -42,17 +33,35 @@ def role_of(pod: Object) -> Role:
     stated = {labels[key].lower() for key in _ROLE_KEYS if key in labels}
     if "launcher" in stated:
         return Role.LAUNCHER
-    if stated & _HEADS or labels.get(_LEADER_WORKER_INDEX) == "0":
+    if stated & _HEADS or any(labels.get(key) == "0" for key in _LEADER_KEYS):
         return Role.HEAD
-    return Role.FIRST if (index := index_of(pod)) and not any(index) else Role.WORKER
+    return Role.FIRST if _position(pod, _MEETING_INDEXES) == (0, 0) else Role.WORKER
+
+
+def template_of(pod: Object) -> str:
+    """Returns the name of the template that the pod was made from, if its operator has several."""
+    return next(filter(None, (label(pod, key) for key in _TEMPLATE_KEYS)), "")
 
 
 def index_of(pod: Object) -> tuple[int, ...]:
     """Returns the numbers that the pod's owners have given it, which sort it among its gang's workers."""
-    texts = (pod_option(pod, key) for key in (_LEADER_WORKER_INDEX, *_INDEX_KEYS))
-    return tuple(int(text) for text in texts if re.fullmatch("[0-9]{1,9}", text))
+    return tuple(found for key in _INDEX_KEYS if (found := number(pod, key)) is not None)
+
+
+def numbered_position(pod: Object) -> tuple[int, int] | None:
+    """Returns the index of the pod's Job or multi-host replica, or 0, and then its own, if it has one."""
+    return _position(pod, _INDEXES)
 
 
 def replica_name(pod: Object) -> str:
-    """Returns the name of a Ray worker that spans several hosts, which KubeRay ends if it loses one."""
-    return pod.metadata.labels.get("ray.io/worker-group-replica-name", "")
+    """Returns a name that the pod shares with those that its operator ends if it loses this one."""
+    return next(filter(None, map(pod.metadata.labels.get, _INSEPARABLE_KEYS)), "")
+
+
+def _position(pod: Object, indexes: tuple[tuple[str, ...], ...]) -> tuple[int, int] | None:
+    for keys in indexes:
+        if (own := number(pod, keys[-1])) is None:
+            continue
+        if (outer := number(pod, keys[0]) if keys[1:] else 0) is not None:
+            return outer, own
+    return None

@@ -15,6 +15,8 @@ from gpuslice.api.core import Pod
 from gpuslice.api.errors import BadInput
 from gpuslice.api.meta import Object, Struct
 from gpuslice.api.names import PREFERRED_TOPOLOGY, REQUIRED_TOPOLOGY
+from gpuslice.api.operators import JOB_INDEX, label, number
+from gpuslice.api.roles import numbered_position, template_of
 from gpuslice.api.validation import is_label_key
 
 MAX_LEVELS = 16
@@ -38,26 +40,8 @@ TOPOLOGY_KEYS = frozenset(
 
 _ADMITTED_BY_KUEUE = "kueue.x-k8s.io/workload"
 _INDEX_OFFSET = "kueue.x-k8s.io/pod-index-offset"
-JOB_INDEX = "jobset.sigs.k8s.io/job-index"
-# Each of these names the template that a pod was made from.
-_POD_SET_KEYS = (
-    "kueue.x-k8s.io/podset",
-    "kueue.x-k8s.io/role-hash",
-    "jobset.sigs.k8s.io/replicatedjob-name",
-    "training.kubeflow.org/replica-type",
-    "training.kubeflow.org/job-role",
-    "ray.io/group",
-    "volcano.sh/task-spec",
-)
-# In order of precedence, since one operator's pod may be a Job's or a StatefulSet's as well.
-_INDEX_KEYS = (
-    "leaderworkerset.sigs.k8s.io/worker-index",
-    "training.kubeflow.org/replica-index",
-    "batch.kubernetes.io/job-completion-index",
-    "apps.kubernetes.io/pod-index",
-    "kueue.x-k8s.io/pod-group-pod-index",
-    "volcano.sh/task-index",
-)
+_INDEX_IN_GROUP = "kueue.x-k8s.io/pod-group-pod-index"
+_POD_SET_KEYS = "kueue.x-k8s.io/podset", "kueue.x-k8s.io/role-hash"
 _MAX_LAYERS = 3
 _FALSE, _TRUE = ("", "0", "f", "false"), ("1", "t", "true")
 
@@ -138,13 +122,13 @@ def read_topology(pod: Pod) -> PodTopology:
     """Returns what the pod asks, less what Kueue has settled by pinning it. Raises `BadInput`."""
     if not has_topology(pod):
         return _NO_TOPOLOGY
-    own = PodTopology(_value(pod, REQUIRED_TOPOLOGY), _value(pod, PREFERRED_TOPOLOGY))
+    own = PodTopology(label(pod, REQUIRED_TOPOLOGY), label(pod, PREFERRED_TOPOLOGY))
     if _is_pinned_by_kueue(pod):
         return own
-    unconstrained = _value(pod, _UNCONSTRAINED)
+    unconstrained = label(pod, _UNCONSTRAINED)
     if unconstrained.lower() not in (*_FALSE, *_TRUE):
         raise BadInput(f'{_UNCONSTRAINED} is {unconstrained[:80]!r}: write "true" or "false"')
-    required, preferred, group = (_value(pod, key) for key in (SET_REQUIRED, SET_PREFERRED, SET_GROUP))
+    required, preferred, group = (label(pod, key) for key in (SET_REQUIRED, SET_PREFERRED, SET_GROUP))
     is_free, layers = unconstrained.lower() in _TRUE, _layers(pod)
     if bool(required) + bool(preferred) + is_free > 1:
         raise BadInput(
@@ -152,7 +136,7 @@ def read_topology(pod: Pod) -> PodTopology:
         )
     if group and (layers or not (required or preferred)):
         raise BadInput(f"{SET_GROUP} needs {SET_REQUIRED} or {SET_PREFERRED}, and no slices: correct that")
-    name = group or next(filter(None, (_value(pod, key) for key in _POD_SET_KEYS)), "")
+    name = group or _pod_set_name(pod)
     pod_set = PodSetTopology(name, bool(group), required, preferred, layers)
     return replace(own, pod_set=pod_set if required or preferred or layers else None, unconstrained=is_free)
 
@@ -169,35 +153,30 @@ def topology_key(pod: Pod) -> tuple[object, ...]:
     """Returns all that the pod's topology is read from, which is equal for pods that ask the same."""
     if not has_topology(pod):
         return ()
-    keys = (*sorted(TOPOLOGY_KEYS), *_POD_SET_KEYS, _INDEX_OFFSET)
+    keys = (*sorted(TOPOLOGY_KEYS), _INDEX_OFFSET)
     owner = pod.metadata.owner
-    values = (_value(pod, key) for key in keys)
-    return *values, position_of(pod), job_index(pod), _is_pinned_by_kueue(pod), owner and owner.kind
+    values = (label(pod, key) for key in keys)
+    place = _pod_set_name(pod), position_of(pod), job_index(pod)
+    return *values, *place, _is_pinned_by_kueue(pod), owner and owner.kind
 
 
 def position_of(pod: Object) -> tuple[int, int] | None:
-    """Returns the index of the pod's Job in its JobSet, or 0, and then its own index, if it has one."""
-    for key in _INDEX_KEYS:
-        if (index := _number(_value(pod, key))) is not None:
-            return job_index(pod) or 0, index
-    return None
+    """Returns the pod's position as its operator numbers it, or else as Kueue does."""
+    in_group = number(pod, _INDEX_IN_GROUP)
+    return numbered_position(pod) or (None if in_group is None else (job_index(pod) or 0, in_group))
 
 
 def job_index(pod: Object) -> int | None:
-    return _number(_value(pod, JOB_INDEX))
+    return number(pod, JOB_INDEX)
 
 
 def first_index(pod: Object) -> int | None:
     """Returns the index at which the pod's set begins, if Kueue has noted that."""
-    return _number(_value(pod, _INDEX_OFFSET))
+    return number(pod, _INDEX_OFFSET)
 
 
-def _value(pod: Object, key: str) -> str:
-    return pod.metadata.labels.get(key) or pod.metadata.annotations.get(key, "")
-
-
-def _number(text: str) -> int | None:
-    return int(text) if text.isascii() and text.isdigit() and len(text) < 10 else None
+def _pod_set_name(pod: Object) -> str:
+    return next(filter(None, (label(pod, key) for key in _POD_SET_KEYS)), "") or template_of(pod)
 
 
 def _is_pinned_by_kueue(pod: Pod) -> bool:
@@ -208,13 +187,13 @@ def _is_pinned_by_kueue(pod: Pod) -> bool:
     selector = pod.spec.node_selector
     if _ADMITTED_BY_KUEUE not in pod.metadata.annotations:
         return False
-    levels = [_value(pod, key) for key in (SET_REQUIRED, SET_PREFERRED, SLICE_REQUIRED)]
-    in_layers = (key for key in selector if f'"{key}"' in _value(pod, _SLICE_LAYERS))
+    levels = [label(pod, key) for key in (SET_REQUIRED, SET_PREFERRED, SLICE_REQUIRED)]
+    in_layers = (key for key in selector if f'"{key}"' in label(pod, _SLICE_LAYERS))
     return any(level in selector for level in (HOSTNAME, *levels, *in_layers))
 
 
 def _layers(pod: Pod) -> tuple[SliceLayer, ...]:
-    level, size, listed = (_value(pod, key) for key in (SLICE_REQUIRED, _SLICE_SIZE, _SLICE_LAYERS))
+    level, size, listed = (label(pod, key) for key in (SLICE_REQUIRED, _SLICE_SIZE, _SLICE_LAYERS))
     if listed and (level or size):
         raise BadInput(f"{_SLICE_LAYERS} takes the place of {SLICE_REQUIRED} and its size: keep one form")
     if listed:
@@ -223,9 +202,9 @@ def _layers(pod: Pod) -> tuple[SliceLayer, ...]:
         return ()
     if not level or not (size or job_index(pod) is not None):
         raise BadInput(f"{SLICE_REQUIRED} goes with {_SLICE_SIZE}: add what is missing")
-    if size and not _number(size):
+    if size and not number(pod, _SLICE_SIZE):
         raise BadInput(f"{_SLICE_SIZE} is {size[:80]!r}: write a whole number, 1 or more")
-    return (SliceLayer(topology=level, size=_number(size)),)
+    return (SliceLayer(topology=level, size=number(pod, _SLICE_SIZE)),)
 
 
 def _listed_layers(text: str) -> tuple[SliceLayer, ...]:

@@ -15,9 +15,10 @@ from gpuslice.api.decode import convert
 from gpuslice.api.errors import BadInput
 from gpuslice.api.meta import Metadata
 from gpuslice.api.names import GANG, GANG_SIZE, PREFERRED_TOPOLOGY, REQUIRED_TOPOLOGY
+from gpuslice.api.operators import JOB_INDEX
 from gpuslice.api.pod_options import has_gang_options, read_pod_options
 from gpuslice.api.resource import ClaimSpec, ResourceClaim, ResourceClaimTemplate
-from gpuslice.api.topology import HOSTNAME, JOB_INDEX, PodTopology, has_topology, read_topology
+from gpuslice.api.topology import HOSTNAME, PodTopology, has_topology, read_topology
 from gpuslice.cel.errors import shown, suggestion
 from gpuslice.commands.check.documents import Document
 from gpuslice.commands.check.manifests import Manifest, objects_in

@@ -251,7 +251,7 @@ def _ranks_by_index(members: Sequence[Participant], everyone: Sequence[Participa
     if (first := first_index(members[0].pod)) is None:
         # A leader of another template may have taken index 0, as in a LeaderWorkerSet.
         first = int((0, 0) not in positions and any(position_of(each.pod) == (0, 0) for each in everyone))
-        first *= job_index(members[0].pod) is None
+        first *= job_index(members[0].pod) is None and not any(job for job, _ in positions)
     width = max(index for _, index in positions) + 1
     return [job * width + index - first for job, index in positions]
 
