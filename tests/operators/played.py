@@ -30,6 +30,12 @@ def merged(old, change):
     return {key: value for key, value in both.items() if value is not None}
 
 
+def _pinned_to(pod):
+    required = pod["spec"].get("affinity", {}).get("nodeAffinity", {})
+    terms = required.get("requiredDuringSchedulingIgnoredDuringExecution", {}).get("nodeSelectorTerms", ())
+    return next((field["values"][0] for term in terms for field in term.get("matchFields", ())), "a")
+
+
 class Played(Offline):
     """Has one node with four L4s for each letter of `nodes`."""
 
@@ -193,7 +199,7 @@ class Played(Offline):
             least = group["spec"]["schedulingPolicy"].get("gang", {}).get("minCount", 1) if group else 1
             is_whole = sum(self._group_of(each) is group for each in ungated) >= least
             if is_whole and all("allocation" in claim["status"] for claim in claims):
-                node = self.results(pod["metadata"]["name"])[0]["pool"] if claims else "a"
+                node = self.results(pod["metadata"]["name"])[0]["pool"] if claims else _pinned_to(pod)
                 for claim in claims:
                     self._reserve(claim, pod, group)
                 self._store("pods", merged(pod, {"spec": {"nodeName": node}, "status": {"phase": "Running"}}))

@@ -5,7 +5,7 @@ no rights to the operators' own kinds.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import NamedTuple
 
@@ -40,7 +40,8 @@ class Start(Enum):
     """The operator has a setting for that, which the pod does not show. Only the others' absence does."""
 
 
-class Labels(NamedTuple):
+@dataclass(frozen=True)
+class Labels:
     """Lists the labels by which an operator tells its pods apart. They count on any pod that has them."""
 
     role: tuple[str, ...] = ()
@@ -87,7 +88,7 @@ class Operator:
     name: str
     made: Callable[[Object], object]
     """Whether it made this pod."""
-    labels: Labels = Labels()
+    labels: Labels = field(default_factory=Labels)
     run: Callable[[Object], Run | None] = _owner
     """The run whose pods form a gang."""
     replica: Callable[[Object], Run | None] = lambda pod: None

@@ -38,6 +38,11 @@ def role_of(pod: Object) -> Role:
     return Role.FIRST if _position(pod, _MEETING_INDEXES) == (0, 0) else Role.WORKER
 
 
+def place_of(pod: Object) -> tuple[Role, str, tuple[int, ...]]:
+    """Returns what a pod has in common with its successor, and with no other member if they are numbered."""
+    return role_of(pod), template_of(pod), index_of(pod)
+
+
 def template_of(pod: Object) -> str:
     """Returns the name of the template that the pod was made from, if its operator has several."""
     return next(filter(None, (label(pod, key) for key in _TEMPLATE_KEYS)), "")

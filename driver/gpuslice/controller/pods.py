@@ -20,7 +20,7 @@ from gpuslice.kube.workqueue import DelayingQueue
 from gpuslice.scheduling.cache.cache import Cache
 from gpuslice.scheduling.queue.estimates import Position
 from gpuslice.scheduling.queue.queue import Queue
-from gpuslice.scheduling.reasons import Status
+from gpuslice.scheduling.reasons import Code, Status
 from gpuslice.scheduling.workload import Member, Workload
 
 _BACKOFF = Backoff(initial=0.2, maximum=30.0)
@@ -172,6 +172,16 @@ class PendingPods:
             and old.elastic == self._cache.replacements.is_elastic(old)
         ):
             self._queue.add(self._cache.describe(key, members, scheduled, resumes=resumes))
+
+    def is_next(self, gang: GangId) -> bool:
+        """Returns whether the gang's queued members have room reserved, or lack only quota that is in use."""
+        key = self._workload_keys.get(gang, "")
+        if (workload := self._queue.get(key)) is None:
+            return False
+        status = self._queue.last_failure(workload.hash, self._clock.now())
+        if key in self._cache.reservations or (status and status.code is Code.NO_QUOTA):
+            return True
+        return any(each.owner == key for each in self._queue.reservations())
 
     def dequeue(self, who: str | GangId) -> None:
         self.resource_quotas.forget(who)

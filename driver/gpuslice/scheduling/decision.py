@@ -7,6 +7,7 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from gpuslice.api.resource import ResourceClaim
+from gpuslice.api.roles import Role
 from gpuslice.scheduling.outcomes import Placed
 from gpuslice.scheduling.preemption.plan import Plan
 from gpuslice.scheduling.reasons import ClusterEvent, Code, Status
@@ -42,6 +43,8 @@ class Reservation:
     """The claims that had the room. Until they are freed, they count in place of `charged`."""
     evict_at: float = math.inf
     """When its victims are to be evicted, if they cannot be yet."""
+    role: Role = Role.WORKER
+    """What the lost member was to its gang."""
 
 
 def plans_of(reservations: Sequence[Reservation]) -> list[Plan]:

@@ -60,7 +60,7 @@ def explain(
     status = queue.last_failure(workload.hash, now)
     if status is None and trials is not None:
         if workload.hash not in trials:
-            with cache.reservations.except_for(workload.key, workload.gang) as kept:
+            with cache.reservations.except_own(workload) as kept:
                 outcome = WorkloadFit(cache, workload, kept).place()
             trials[workload.hash] = outcome.anonymous(workload) if isinstance(outcome, Status) else None
         if (status := trials[workload.hash]) is None and queue.blocker(workload.key):
@@ -101,11 +101,11 @@ def _fit_or_preempt(
 ) -> Admit | Preempt | Wait:
     workload, reserved = attempt.workload, plans_of(binding)
     if outranked := outranked_nominations(cache, workload):  # It takes their room only if it needs to.
-        with cache.reservations.except_for(workload.key, workload.gang) as kept:
+        with cache.reservations.except_own(workload) as kept:
             fit = WorkloadFit(cache, workload, kept, barred)
             if not isinstance(outcome := _place(fit, attempt, reserved), Status):
                 return _admit(fit, attempt, binding, outcome)
-    with cache.reservations.except_for(workload.key, workload.gang, *outranked) as kept:
+    with cache.reservations.except_own(workload, *outranked) as kept:
         fit = WorkloadFit(cache, workload, kept, barred)
         if not isinstance(outcome := _place(fit, attempt, reserved), Status):
             return _admit(fit, attempt, binding, outcome)

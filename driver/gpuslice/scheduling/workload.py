@@ -13,6 +13,7 @@ from gpuslice.api.core import Pod
 from gpuslice.api.owners import deployment_of, is_movable, revision_of
 from gpuslice.api.pod_options import GangId, PodOptions
 from gpuslice.api.resource import ResourceClaim
+from gpuslice.api.roles import Role, role_of
 from gpuslice.api.topology import requires_topology, topology_key
 from gpuslice.scheduling.cluster.transaction import RunningWorkload
 
@@ -37,6 +38,8 @@ class Member:
     """The GPUQueue that its namespace and its options select."""
     followers: int = 0
     """How many more members are to join its gang's domain later."""
+    expected: tuple["Member", ...] = ()
+    """What those were like when the gang last ran, if they found no room in its domain then."""
 
     @property
     def all_claims(self) -> tuple[ResourceClaim, ...]:
@@ -140,6 +143,11 @@ class Workload:
     @property
     def unallocated(self) -> list[ResourceClaim]:
         return [claim for claim in self.claims if not claim.status.allocation]
+
+    @property
+    def is_returning_head(self) -> bool:
+        """Returns whether it replaces what no worker can, so that its gang's elastic members make way."""
+        return self.resumes and any(role_of(each.pod) is not Role.WORKER for each in self.members)
 
     @property
     def required_level(self) -> str:

@@ -5,7 +5,7 @@ been removed, and to guess wrongly would destroy healthy work.
 """
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -13,6 +13,7 @@ from gpuslice.api.core import Pod
 from gpuslice.api.names import GANG_MIN_SIZE
 from gpuslice.api.operators import operator_of
 from gpuslice.api.pod_options import GangId
+from gpuslice.api.roles import Role, place_of, role_of
 from gpuslice.api.stuck_pods import is_dead
 from gpuslice.api.times import format_instant, parse_instant
 from gpuslice.controller.evictor import Evictor
@@ -25,6 +26,7 @@ from gpuslice.scheduling.cache.cache import Cache
 from gpuslice.scheduling.decision import Reservation
 from gpuslice.scheduling.gang.membership import GangStatus, ScheduledMember
 from gpuslice.scheduling.reasons import Reason, Status
+from gpuslice.scheduling.workload import Member
 
 _RETRY_SECONDS = 10.0
 
@@ -48,6 +50,12 @@ class Losses:
     warned: bool = False
     next_try: float = -math.inf
 
+    def returning_heads(self, ready: Iterable[Member], now: float) -> list[Pod]:
+        """Returns the successors that have come in time for members that no worker can stand in for."""
+        lost = (place_of(each.member.pod) for each in self.members.values() if now < each.until)
+        places = {place for place in lost if place[0] is not Role.WORKER}
+        return [each.pod for each in ready if place_of(each.pod) in places] if places else []
+
 
 @dataclass(frozen=True)
 class LossReviewer:
@@ -60,29 +68,44 @@ class LossReviewer:
     events: Recorder
     work: DelayingQueue[Work]
 
-    def keep_rooms(self, losses: Losses, lacking: int, now: float) -> None:
-        """Forgets all but the last `lacking` losses, and reserves for those that may yet be replaced.
+    def forget(self, losses: Losses, count: GangStatus | None, now: float) -> None:
+        """Keeps as many of the last losses as the gang lacks members, and those that no worker makes up for.
+
+        With no `count`, it keeps none.
+        """
+        if not (count and losses.members):
+            losses.members = {}
+            return
+        found = {uid: self._updated(losses, each, now) for uid, each in losses.members.items()}
+        kept = [uid for uid, each in found.items() if now < each.until or self._counts(losses, each)]
+        uids = {*(kept[-count.lacking :] if count.lacking else ()), *self._vacant(losses, found, count, now)}
+        losses.members = {uid: each for uid, each in found.items() if uid in uids}
+
+    def keep_rooms(self, losses: Losses, now: float) -> None:
+        """Reserves for the losses that may yet be replaced.
 
         Nothing is reserved for a member that the gang runs without, since others could evict its successor.
         """
-        found = [(uid, self._updated(losses, each, now)) for uid, each in losses.members.items()]
-        kept = [(uid, each) for uid, each in found if now < each.until or self._counts(losses, each)]
-        losses.members = dict(kept[-lacking:] if lacking else ())
         awaited = [each for each in losses.members.values() if not self._waited(losses, each.until, now)]
         rooms = {each.member.pod.metadata.uid: each.reservation for each in awaited if each.reservation}
         lost = [each.member.pod for each in awaited if each.reservation]
         needed = self.cache.workloads.needed_of(losses.gang, lost[::-1])
         self.cache.reserve(losses.gang, [rooms[pod.metadata.uid] for pod in reversed(needed)])
 
-    def end_if_broken(self, losses: Losses, count: GangStatus, members: Collection[Pod], now: float) -> None:
-        """Evicts the members that are left, once the gang has been too small to work for the timeout."""
+    def end_if_broken(
+        self, losses: Losses, count: GangStatus, members: Collection[Pod], now: float, *, needs_head: bool
+    ) -> None:
+        """Evicts the members that are left, once the gang has lacked its minimum or head for the timeout."""
         times = sorted(each.until for each in losses.members.values() if self._counts(losses, each))
         spare, config = count.size - count.min_size, self.cache.config
-        if min(len(times), count.size - len(members)) <= spare:
+        if min(len(times), count.size - len(members)) > spare:
+            due = times[spare]
+            cause = f"{losses.gang} has only {len(members)} of the {count.min_size} members that it needs"
+        elif needs_head and not count.lacking and (head := self._missing_head(losses, count)):
+            due, cause = head.until, f"{losses.gang} has lost its head, pod {head.member.pod.metadata.name}"
+        else:
             losses.warned = False
             return
-        due = times[spare]
-        cause = f"{losses.gang} has only {len(members)} of the {count.min_size} members that it needs"
         if not losses.warned and self._waited(losses, due - config.gang_timeout / 2, now):
             losses.warned = True
             message = (
@@ -97,6 +120,30 @@ class LossReviewer:
             overdue = config.budget_deadline is not None and now >= due + config.budget_deadline
             status = Status(Reason.GANG_BROKEN, f"evicted: {cause}, after {config.gang_timeout:g} s")
             self.evictor.evict(list(members), status, despite_budgets=overdue)
+
+    def _vacant(
+        self, losses: Losses, found: dict[str, LostMember], count: GangStatus, now: float
+    ) -> list[str]:
+        """Returns the last loss in each place that only a successor can fill, and that none has filled."""
+        places = {place_of(each.member.pod): uid for uid, each in found.items()}
+        places = {place: uid for place, uid in places.items() if place[0] is not Role.WORKER}
+        if losses.is_finishing or not places:
+            return []
+        filled = set(map(place_of, count.scheduled))
+        return [
+            uid
+            for place, uid in places.items()
+            if place not in filled and (place[0] is Role.HEAD or now < found[uid].until)
+        ]
+
+    def _missing_head(self, losses: Losses, count: GangStatus) -> LostMember | None:
+        """Returns a lost head that has a successor which is waiting, or that should have one."""
+        for lost in losses.members.values():
+            if role_of(pod := lost.member.pod) is Role.HEAD:
+                is_waiting = place_of(pod) in (place_of(each.pod) for each in count.ready)
+                if is_waiting or self._counts(losses, lost):
+                    return lost
+        return None
 
     def _updated(self, losses: Losses, lost: LostMember, now: float) -> LostMember:
         """Keeps only quota where the hardware is dead, and waits on while the member is shutting down."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from gpuslice.api.core import Pod
 from gpuslice.api.names import FIRST_RANK, GANG_SIZE, QUEUE
 from gpuslice.api.pod_options import GangApi
 from gpuslice.controller.gangs.tracked import TrackedGang
@@ -34,12 +35,18 @@ def size_of(gang: TrackedGang, ready: Sequence[Member], informers: Informers) ->
     return max(size, 1)
 
 
-def stated_minimum(gang: TrackedGang, size: int | Status, informers: Informers) -> Minimum | None:
-    """Returns None if the size is only a default, since a gang must not be shrunk on a guess."""
+def stated_minimum(
+    gang: TrackedGang, size: int | Status, returning: Sequence[Pod], informers: Informers
+) -> Minimum | None:
+    """Returns None if the size is only a default, since a gang must not be shrunk on a guess.
+
+    The `returning` heads count as if they ran, so that workers can make way for them.
+    """
     if isinstance(size, Status) or not (gang.members and (gang.sizes or informers.pod_group(gang.id))):
         return None
     largest = max([size, *gang.sizes.values()])  # A rollout may be raising it.
-    return minimum_of(largest, min(gang.min_sizes.values(), default=None))
+    minimum = minimum_of(largest, min(gang.min_sizes.values(), default=None))
+    return minimum.less(returning)
 
 
 def _disagreement(gang: TrackedGang, ready: Sequence[Member]) -> Status | None:

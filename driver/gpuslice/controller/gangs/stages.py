@@ -7,6 +7,7 @@ from gpuslice.api.core import Pod
 from gpuslice.api.names import RELEASED
 from gpuslice.api.operators import Start, operator_of
 from gpuslice.api.pod_options import GangId
+from gpuslice.api.roles import Role, role_of
 from gpuslice.controller.gangs.tracked import TrackedGang
 from gpuslice.scheduling.gang.membership import GangStatus
 from gpuslice.scheduling.workload import Member
@@ -25,6 +26,12 @@ def first_stage(gang: TrackedGang, count: GangStatus) -> tuple[Sequence[Member],
     if are_all_ready and absent <= most_late and Start.WITH_THE_REST not in starts.values():
         return count.ready, Start.FIRST_IF_ALONE
     return (), Start.WITH_THE_REST
+
+
+def is_between_stages(gang: TrackedGang) -> bool:
+    """Returns whether only members that may start first have started, and it has never been whole."""
+    starts = (operator_of(each.pod).start(each.pod) for each in gang.scheduled.values())
+    return bool(gang.scheduled) and not gang.was_whole and Start.WITH_THE_REST not in starts
 
 
 def has_earlier_group(gang: TrackedGang, ready: Sequence[Member]) -> bool:
@@ -47,17 +54,29 @@ def has_earlier_group(gang: TrackedGang, ready: Sequence[Member]) -> bool:
 def in_gangs_of_their_own(gang: TrackedGang, known: Container[GangId]) -> list[Pod]:
     """Returns the members whose Job or multi-host replica has, by itself, as many pods as their size.
 
-    The size then counts that replica and not the workload, unless a head outside any replica states it too.
+    The size then counts that replica and not the workload, unless a head outside it states it too.
     """
     counts = Counter(  # A pod that is being evicted may have its successor already.
         replica
         for key, replica in gang.replicas.items()
         if RELEASED not in gang.members[key].metadata.annotations
     )
-    outside = {gang.sizes.get(key) for key in gang.members if key not in gang.replicas} if counts else set()
+    filled = {
+        key
+        for key, replica in gang.replicas.items()
+        if (size := gang.sizes.get(key)) and counts[replica] >= size
+    }
+    left_over = {
+        gang.sizes.get(key)
+        for key, pod in (gang.members.items() if filled else ())
+        if key not in gang.replicas or (key not in filled and _leads_others(gang, pod, known))
+    }
     return [
         gang.members[key]
         for key, replica in gang.replicas.items()
-        if replica in known
-        or ((size := gang.sizes.get(key)) and counts[replica] >= size and size not in outside)
+        if replica in known or (key in filled and gang.sizes[key] not in left_over)
     ]
+
+
+def _leads_others(gang: TrackedGang, pod: Pod, known: Container[GangId]) -> bool:
+    return role_of(pod) <= Role.HEAD and gang.replicas[pod.key] not in known

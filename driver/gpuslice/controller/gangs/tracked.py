@@ -42,6 +42,7 @@ class TrackedGang:
     changed_at: float = 0
     joined_at: float = 0
     """When the latest member came."""
+    was_whole: bool = False
     unreported_since: float | None = None
     partial_since: float | None = None
     timed_out_at: float = 0

@@ -5,14 +5,15 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 
 from gpuslice.api.allocations import is_usable_on
 from gpuslice.api.core import Pod
 from gpuslice.api.meta import Object
 from gpuslice.api.names import GANG, GANG_SCOPE, RELEASED
-from gpuslice.api.operators import Start, operator_of
-from gpuslice.api.owners import is_rolling_out
-from gpuslice.api.pod_options import NO_GANG, GangApi, GangId, gang_of, same_pod_options, workload_gang
+from gpuslice.api.operators import Start
+from gpuslice.api.pod_options import NO_GANG, GangId, gang_of, same_pod_options, workload_gang
+from gpuslice.api.times import parse_instant
 from gpuslice.api.topology import has_topology, requires_topology
 from gpuslice.controller.binder import Binder
 from gpuslice.controller.evictor import Evictor
@@ -24,7 +25,13 @@ from gpuslice.controller.gangs.messages import (
     incomplete,
 )
 from gpuslice.controller.gangs.sizes import size_of, stated_minimum
-from gpuslice.controller.gangs.stages import first_stage, has_earlier_group, in_gangs_of_their_own
+from gpuslice.controller.gangs.stages import (
+    first_stage,
+    has_earlier_group,
+    in_gangs_of_their_own,
+    is_between_stages,
+)
+from gpuslice.controller.gangs.timeouts import Timeouts
 from gpuslice.controller.gangs.tracked import TrackedGang, is_not_ours
 from gpuslice.controller.informers import Informers, Work
 from gpuslice.controller.pod_sync import PodClaims, PodSyncer
@@ -48,7 +55,7 @@ _QUIET, _MAX_SILENCE = 1.0, 10.0
 # How long a group in another scheduler's terms gets to show a GPU, or its kind of PodGroup to be installed,
 # and how long an operator gets to make the rest of a gang before it seems to await the first pods.
 _GRACE = 10.0
-# Between two attempts to evict a gang, or to annotate a member.
+# Between two attempts to annotate a member.
 _RETRY = 10.0
 # A review goes through all the members. So while a large gang's pods are being created or bound, which
 # changes nothing in the queue, it is reviewed at intervals and not for each of them.
@@ -70,12 +77,12 @@ class GangTracker:
         clock: Clock,
     ) -> None:
         self._informers, self._cache, self._pods, self._binder = informers, cache, pods, binder
-        self._evictor, self._syncer, self._work, self._clock = evictor, syncer, work, clock
+        self._syncer, self._work, self._clock = syncer, work, clock
         self._losses = LossReviewer(informers, cache, syncer.health, evictor, syncer.events, work)
         self._gangs: dict[GangId, TrackedGang] = {}
         self._gang_of: dict[str, TrackedGang] = {}
         self._succeeded: defaultdict[GangId, dict[str, Object]] = defaultdict(dict)
-        self._staged_timed_out_at = -math.inf
+        self._timeouts = Timeouts(cache.config, pods, evictor, work)
 
     def pod_succeeded(self, old: Object | None, new: Object | None) -> None:
         for pod in (old, new):
@@ -124,6 +131,7 @@ class GangTracker:
 
     def review(self, name: GangId) -> None:
         self._work.forget(Work.GANG, name)
+        self._timeouts.expire(name, self._clock.now())
         if gang := self._gangs.get(name):
             try:
                 self._review(gang, self._clock.now())
@@ -198,11 +206,17 @@ class GangTracker:
             min_size,
             is_one_run=bool(gang.id.owner),
         )
-        self._cache.workloads.set_minimum(gang.id, stated_minimum(gang, size, self._informers))
+        is_whole = isinstance(size, int) and not count.lacking
+        gang.was_whole = bool(scheduled) and (gang.was_whole or is_whole)
         gang.losses.is_finishing = bool(scheduled) and (gang.losses.is_finishing or count.succeeded > 0)
-        self._losses.keep_rooms(gang.losses, count.lacking if gang.has_gpus else 0, now)
-        self._losses.end_if_broken(gang.losses, count, gang.members.values(), now)
-        self._time_out_if_partial(gang, count, now)
+        self._losses.forget(gang.losses, count if gang.has_gpus else None, now)
+        returning = gang.losses.returning_heads(ready, now)
+        self._cache.workloads.set_minimum(gang.id, stated_minimum(gang, size, returning, self._informers))
+        self._losses.keep_rooms(gang.losses, now)
+        self._losses.end_if_broken(
+            gang.losses, count, gang.members.values(), now, needs_head=min_size is None
+        )
+        self._timeouts.review(gang, count, now, partial(self._waited, gang, now=now))
         problem = incomplete(gang, count) if isinstance(size, int) else size
         if is_not_ours(gang, ready) and (problem is None or self._waited(gang, gang.since + _GRACE, now)):
             self._let_go(gang, ready)
@@ -217,32 +231,43 @@ class GangTracker:
             pass  # The first pods of several Jobs may add up to a size that is meant for each of them.
         else:
             gang.unreported_since = None
-            self._enqueue(gang, count)
+            self._enqueue(gang, count, returning)
         if not gang.members:
             del self._gangs[gang.id]
             self._work.forget(Work.GANG, gang.id)
+            self._timeouts.expire(gang.id, now)
 
-    def _with_followers(
-        self, gang: TrackedGang, count: GangStatus, batch: Sequence[Member]
-    ) -> Sequence[Member]:
-        """Notes how many more members are to come, so that the gang gets a domain in which it can grow."""
-        first, followers = batch[0], max(len(gang.members) - len(gang.scheduled), count.lacking) - len(batch)
-        has_level = first.options.required_level or any(has_topology(each.pod) for each in batch)
-        if first.followers != followers and has_level:
-            first = self._pods.states[first.pod.key].member = replace(first, followers=followers)
-        return [first, *batch[1:]]
+    def _with_rest(self, gang: TrackedGang, count: GangStatus, batch: Sequence[Member]) -> Sequence[Member]:
+        """Notes on the first member what the queue and placement must know of the rest of the gang.
 
-    def _enqueue(self, gang: TrackedGang, count: GangStatus) -> None:
+        Its domain should have room for those to come. A later stage has the first one's place in the queue.
+        """
+        first = noted = batch[0]
+        if first.options.required_level or any(has_topology(each.pod) for each in batch):
+            followers = max(len(gang.members) - len(gang.scheduled), count.lacking) - len(batch)
+            expected = self._timeouts.last_rest(gang.id) if followers and not gang.scheduled else ()
+            if (first.followers, first.expected) != (followers, expected):
+                noted = replace(noted, followers=followers, expected=expected)
+        if is_between_stages(gang):
+            stamps = filter(None, (pod.metadata.creation_timestamp for pod in count.scheduled))
+            if (created := min(map(parse_instant, stamps), default=math.inf)) < first.created:
+                noted = replace(noted, created=created)
+        self._pods.states[first.pod.key].member = noted
+        return [noted, *batch[1:]]
+
+    def _enqueue(self, gang: TrackedGang, count: GangStatus, returning: Sequence[Pod]) -> None:
         batches = count.batches()
         if count.together and batches:
-            batches = [self._with_followers(gang, count, batches[0])]
+            batches = [self._with_rest(gang, count, batches[0])]
         # Volcano makes a group of one of any Deployment, whose replicas may well share a GPU.
         has_level = any(each.options.required_level for each in count.ready)
         stays_together = count.size > 1 or has_level or any(map(requires_topology, count.scheduled))
         scheduled = count.scheduled if stays_together else ()
         most = MAX_EXTRAS_QUEUED if scheduled else len(batches)
         queued = {gang.id if count.together else b[0].pod.key: b for b in batches[:most]}
-        self._set_queued(gang, queued, scheduled, lost=bool(count.lacking) and gang.has_gpus)
+        self._set_queued(
+            gang, queued, scheduled, lost=bool(count.lacking) and gang.has_gpus, returning=returning
+        )
         keys = {each.pod.key for batch in queued.values() for each in batch}
         if extras := self._pods.of([each.pod for each in count.ready if each.pod.key not in keys]):
             self._syncer.keep_waiting(extras, behind_other_members(gang, count))
@@ -286,7 +311,7 @@ class GangTracker:
         if any(
             each.claims or requires_topology(each.pod) for each in first
         ):  # The rest will have to join it.
-            self._set_queued(gang, {gang.id: self._with_followers(gang, count, first)}, count.scheduled)
+            self._set_queued(gang, {gang.id: self._with_rest(gang, count, first)}, count.scheduled)
         else:
             self._let_go(gang, first)
 
@@ -319,6 +344,7 @@ class GangTracker:
         scheduled: Sequence[Pod] = (),
         *,
         lost: bool = False,
+        returning: Sequence[Pod] = (),
     ) -> None:
         for who in gang.queued - batches.keys():
             state = self._pods.states.get(who) if isinstance(who, str) else None
@@ -327,37 +353,8 @@ class GangTracker:
             ):  # Else it is queued anew.
                 self._pods.dequeue(who)
         for who, members in batches.items():
-            self._pods.enqueue(who, members, scheduled, lost=lost)
+            self._pods.enqueue(who, members, scheduled, lost=lost or members[0].pod in returning)
         gang.queued = set(batches)
-
-    def _time_out_if_partial(self, gang: TrackedGang, count: GangStatus, now: float) -> None:
-        """Evicts a gang that stays partly bound while it waits for a member that it cannot do without."""
-        bound = sum(bool(each.pod.spec.node_name) for each in gang.scheduled.values())
-        without_gpus = not any(pod.spec.resource_claims for pod in gang.members.values())
-        begun = gang.has_gpus or (gang.id.dialect is GangApi.GPUSLICE and without_gpus)
-        is_partial = begun and 0 < bound < min(count.min_size - count.succeeded, len(gang.members))
-        if not is_partial or is_rolling_out(gang.members.values()):
-            gang.partial_since = None
-            return
-        timeout, deadline = self._cache.config.gang_timeout, self._cache.config.budget_deadline
-        gang.partial_since = gang.partial_since or now
-        due = gang.partial_since + timeout
-        # Gangs that start in stages may each hold what another lacks, so ending one may be enough for all.
-        is_staged = any(operator_of(p).start(p) is not Start.WITH_THE_REST for p in gang.members.values())
-        turn = self._staged_timed_out_at + timeout / 2 if is_staged and not gang.timed_out_at else 0
-        if self._waited(gang, max(due, turn, gang.timed_out_at + _RETRY), now):
-            if is_staged and not gang.timed_out_at:
-                self._staged_timed_out_at = now
-            gang.timed_out_at = now  # A disruption budget may refuse, so it is tried again.
-            self._waited(gang, now + _RETRY, now)
-            message = (
-                f"evicted with all of {gang.id}: after {timeout:g} s only {bound} of {count.size} were bound"
-            )
-            status, overdue = (
-                Status(Reason.GANG_TIMED_OUT, message),
-                deadline is not None and now >= due + deadline,
-            )
-            self._evictor.evict(list(gang.members.values()), status, despite_budgets=overdue)
 
     def _has_paused(self, gang: TrackedGang, now: float) -> bool:
         return self._waited(gang, min(gang.joined_at + _QUIET, gang.since + _MAX_SILENCE), now)

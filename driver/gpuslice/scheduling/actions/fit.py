@@ -119,7 +119,7 @@ class WorkloadFit:
         cache, products = self.cache, {cost.product for each in set(self.estimates) for cost in each}
         supply = {product: UNIT * int(cache.costs.devices_of([product]).sum()) for product in products}
         within = self._usage.could_ever_have(self.workload.queue, self.least_usage(), supply)
-        return within and fits_when_empty(cache.cluster, self.request(), cache.workloads.on_node)
+        return within and fits_when_empty(cache.cluster, self.request().displacing(), cache.workloads.on_node)
 
     def request(self, excluded: Collection[str] = (), usage: Usage | None = None) -> GangRequest:
         """Returns what to ask of placement. The expected `usage` steers it to or from borrowed work."""
@@ -138,6 +138,8 @@ class WorkloadFit:
             ),
             required,
             workload.members[0].followers,
+            tuple(GangMember(each.pod, each.claims) for each in workload.members[0].expected),
+            self._displaceable(),
         )
 
     def check_foreign_claims(self) -> None:
@@ -320,6 +322,13 @@ class WorkloadFit:
         for more in (self._reserved_gpus, self._barred):
             devices = devices if more is None else devices | more
         return devices
+
+    def _displaceable(self) -> set[str]:
+        if not self.workload.is_returning_head:
+            return set()
+        own = filter(None, map(self.cache.workloads.of_pod, self.workload.scheduled))
+        leaving = (each for each in own if each.gone_by is not None)
+        return {each.key for each in (*leaving, *self.cache.eviction_order.own_workers_for(self.workload))}
 
     def _scheduled(self) -> tuple[RunningWorkload, ...]:
         """Leaves out the claims of another revision, whose GPUs a rollout need neither avoid nor match."""

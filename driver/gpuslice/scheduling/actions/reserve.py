@@ -27,7 +27,7 @@ def reserve(cache: Cache, attempt: Attempt) -> Reservation | None:
 
     if attempt.may_search:
         with (
-            cache.reservations.except_for(workload.key, workload.gang) as kept,
+            cache.reservations.except_own(workload) as kept,
             _uncharged(cache, attempt.passed_by),
         ):
             plan = _soonest(WorkloadFit(cache, workload, kept), plans_of(attempt.reservations), end_of)

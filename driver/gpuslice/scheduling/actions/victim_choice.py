@@ -4,9 +4,10 @@ Within a priority, elastic members go first. A gang goes whole only if it cannot
 """
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
+from gpuslice.api.resource import Allocation
 from gpuslice.scheduling.actions.candidates import EvictionCandidates, Grounds
 from gpuslice.scheduling.actions.fit import WorkloadFit
 from gpuslice.scheduling.cache.elastic import ElasticGang
@@ -116,7 +117,7 @@ class VictimChoice:
         with reserving(cache.cluster, [*self.fit.kept, *self.reserved]):
             plan = plan_preemption(
                 cache.cluster,
-                self.request,
+                self.request.displacing(),
                 [each.running for each in among if each not in for_quota],
                 terminating=terminating + certain,
                 allowed=lambda more: self._may_evict([*certain, *more]),
@@ -124,6 +125,8 @@ class VictimChoice:
             )
         if plan is None:
             return None
+        if in_the_way := self._own_workers_on(plan):
+            plan = replace(plan, waits_for=tuple(dict.fromkeys((*plan.waits_for, *in_the_way))))
         leaving = list(dict.fromkeys((*certain, *plan.waits_for)))
         victims = [
             e
@@ -131,6 +134,12 @@ class VictimChoice:
             if e.gone_by is None or (candidates.is_borrower(e) and candidates.is_too_slow(e))
         ]
         return Room(plan, self.fit.usage_of(plan.placements), leaving, victims)
+
+    def _own_workers_on(self, plan: Plan) -> list[RunningWorkload]:
+        """Returns the gang's own members on the plan's GPUs, since no two of its ranks may share one."""
+        own = [self.fit.cache.workloads.by_key[key].running for key in sorted(self.request.displaceable)]
+        taken = _devices(e for placed in plan.placements for e in placed.allocations.values()) if own else ()
+        return [e for e in own if not _devices(c.status.allocation for c in e.claims).isdisjoint(taken)]
 
     def _may_evict(self, victims: Sequence[RunningWorkload]) -> bool:
         if self._within_budgets and self.is_refused(victims):
@@ -207,6 +216,11 @@ class VictimChoice:
             if tracker.is_within_limits(self.fit.workload.queue, self.candidates.usage, list(others)):
                 chosen.remove(victim)
         return chosen
+
+
+def _devices(allocations: Iterable[Allocation | None]) -> set[tuple[str, str, str]]:
+    results = (result for each in allocations if each for result in each.devices.results)
+    return {(each.driver, each.pool, each.device) for each in results}
 
 
 def _level(workload: AdmittedWorkload) -> float:

@@ -18,6 +18,7 @@ from gpuslice.api.policy import PodDisruptionBudget
 from gpuslice.api.queue import GPUQueue
 from gpuslice.api.receipt import receipt_of
 from gpuslice.api.resource import ResourceClaim
+from gpuslice.api.roles import role_of
 from gpuslice.api.share import as_resized
 from gpuslice.scheduling.cache.borrowers import BorrowerAffinity
 from gpuslice.scheduling.cache.budgets import DisruptionBudgets
@@ -351,7 +352,14 @@ class Cache:
         charged = QueueUsage(
             self.queue_charged(lost.pod, lost.claims), self.costs.usage(allocations.values())
         )
-        return Reservation(gang, ReservationKind.REPLACEMENT, plan, charged=charged, replaces=lost.claims)
+        return Reservation(
+            gang,
+            ReservationKind.REPLACEMENT,
+            plan,
+            charged=charged,
+            replaces=lost.claims,
+            role=role_of(lost.pod),
+        )
 
     def _mark_evicting(
         self, victims: Sequence[AdmittedWorkload], now: float | None, max_grace_period: float | None = None

@@ -59,9 +59,16 @@ class EvictionOrder:
             return []
         own = self._workloads.of_gang(workload.gang) if workload.gang else None
         others = (each for each in self.of(workload.queue).elastic if not own or each.elastic_in != own.key)
-        if usage and not workload.elastic and self.would_cover(workload, usage):
-            return list(others)
-        return [each for each in others if yields_to(each, workload)]
+        if not (usage and not workload.elastic and self.would_cover(workload, usage)):
+            others = (each for each in others if yields_to(each, workload))
+        return [*others, *self.own_workers_for(workload)]
+
+    def own_workers_for(self, workload: Workload) -> Sequence[AdmittedWorkload]:
+        """Returns the elastic members of its own gang that make way for a workload."""
+        if not (workload.is_returning_head and workload.gang and workload.may_preempt):
+            return ()
+        own = self._workloads.of_gang(workload.gang)
+        return gang.elastic if own and (gang := self._workloads.elastic_gangs.get(own.key)) else ()
 
     def workload_changed(self, workload: AdmittedWorkload) -> None:
         for part in workload.parts:

@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Collection, Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import NamedTuple
 
+from gpuslice.api.roles import Role
 from gpuslice.scheduling.cache.workloads import AdmittedWorkloads
 from gpuslice.scheduling.decision import Reservation, ReservationKind, plans_of
 from gpuslice.scheduling.preemption.plan import Plan
@@ -80,10 +81,23 @@ class Reservations:
         claims = ((claim, self._workloads.claim(claim.key)) for claim in reservation.replaces)
         return any(now and now.status.allocation == then.status.allocation for then, now in claims)
 
+    def except_own(self, workload: Workload, *owners: Hashable) -> AbstractContextManager[list[Plan]]:
+        """Is like `except_for`, with the workload and its gang among the owners.
+
+        But no worker gets a lost head's room, and no elastic member that of any lost member.
+        """
+        closed = [
+            each
+            for each in self.of(workload.gang)
+            if workload.elastic or (each.role <= Role.HEAD and not workload.is_returning_head)
+        ]
+        return self.except_for(workload.key, workload.gang, *owners, but=closed)
+
     @contextmanager
-    def except_for(self, *owners: Hashable) -> Iterator[list[Plan]]:
+    def except_for(self, *owners: Hashable, but: Sequence[Reservation] = ()) -> Iterator[list[Plan]]:
         """Yields the plans of all other owners, which meanwhile count against their queues."""
         others = [each for owner, own in self._by_owner.items() if owner not in owners for each in own]
+        others += but
         counted = [each.charged for each in others if each.charged and not self.is_being_vacated(each)]
         for charged in counted:
             self._usage.reserve(charged)

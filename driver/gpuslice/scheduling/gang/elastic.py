@@ -24,6 +24,16 @@ class Minimum(NamedTuple):
     A gang's size may leave a launcher out. To count it all the same would cost the gang a worker it needs.
     """
 
+    def counts(self, pod: Pod, has_gpus: Callable[[Pod], bool]) -> bool:
+        if self.includes_launchers or (role := role_of(pod)) is Role.HEAD:
+            return True
+        return role is not Role.LAUNCHER and has_gpus(pod)
+
+    def less(self, pods: Iterable[Pod]) -> "Minimum":
+        """Returns how many it needs besides these pods, which do not run yet."""
+        counted = sum(self.counts(pod, lambda each: bool(each.claim_keys)) for pod in pods)
+        return self._replace(members=max(self.members - counted, 1))
+
 
 def minimum_of(size: int, min_size: int | None) -> Minimum:
     """Returns the minimum of a gang with this size and, if it has one, this `gang-min-size`."""
@@ -40,7 +50,7 @@ class Surplus:
     def __init__(self, pods: Sequence[Pod], minimum: Minimum, has_gpus: Callable[[Pod], bool]) -> None:
         self._pods, self._minimum, self._has_gpus = pods, minimum, has_gpus
         self._is_rolling_out = is_rolling_out(pods)
-        counted = list(filter(self._counts, pods))
+        counted = [pod for pod in pods if minimum.counts(pod, has_gpus)]
         self._members, self._bound = self._by_revision(counted), self._by_revision(filter(_is_bound, counted))
 
     def can_spare(self, pods: Collection[Pod]) -> bool:
@@ -77,11 +87,6 @@ class Surplus:
 
     def _by_revision(self, pods: Iterable[Pod]) -> Counter[str]:
         return Counter(revision_of(pod) if self._is_rolling_out else "" for pod in pods)
-
-    def _counts(self, pod: Pod) -> bool:
-        if self._minimum.includes_launchers or (role := role_of(pod)) is Role.HEAD:
-            return True
-        return role is not Role.LAUNCHER and self._has_gpus(pod)
 
     def _is_worker(self, pod: Pod) -> bool:
         """A rank with a weight is none, since the work was divided among all the ranks."""

@@ -1,7 +1,7 @@
 """Describes a gang as it is asked for, and as groups of equivalent members in one cluster."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -47,6 +47,17 @@ class GangRequest:
     """A level that all members require, whatever their annotations say."""
     more_members: int = 0
     """How many more members are expected later, for which a domain had better have room too."""
+    expected: tuple[GangMember, ...] = ()
+    """What those members are likely to be, if that is known."""
+    displaceable: Collection[str] = ()
+    """The keys of those of `scheduled` that are leaving, or that may be evicted for these members."""
+
+    def displacing(self) -> "GangRequest":
+        """Returns the request with the GPUs of the `displaceable` members open to it."""
+        if not self.displaceable:
+            return self
+        scheduled = (replace(e, claims=()) if e.key in self.displaceable else e for e in self.scheduled)
+        return replace(self, scheduled=tuple(scheduled))
 
 
 @dataclass(frozen=True, slots=True, eq=False)

@@ -10,8 +10,8 @@ from gpuslice.scheduling.gang.groups import GangInfo, GangRequest
 
 
 def own_uids(request: GangRequest) -> set[str]:
-    """Returns the uids of the gang's own pods and claims."""
-    pods, claims = uids_of(request.scheduled)
+    """Returns the uids of the gang's own pods and claims, but for those that may make way."""
+    pods, claims = uids_of([each for each in request.scheduled if each.key not in request.displaceable])
     pods += [each.pod.metadata.uid for each in request.members]
     return {*pods, *claims, *(claim.metadata.uid for each in request.members for claim in each.claims)}
 

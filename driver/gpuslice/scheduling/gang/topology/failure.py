@@ -30,6 +30,8 @@ def never_in_domains(gang: GangInfo) -> Invalid | None:
         return None
     if (excluded := gang.request.hints.excluded) is not None and excluded.any():  # That may end.
         return never_in_domains(read_gang(gang.cluster, replace(gang.request, hints=PlacementHints())))
+    if any(each.claims and each.key in gang.request.displaceable for each in gang.request.scheduled):
+        return never_in_domains(read_gang(gang.cluster, gang.request.displacing()))
     if not gang.might_fit_anywhere(empty):
         return None
     fix = "require a wider level, or only prefer this one, or ask for less"

@@ -1,14 +1,19 @@
 """Defines the two orders in which domains are chosen: for room that is free, and for room yet to be freed."""
 
+from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from gpuslice.scheduling.cluster.labels import Indices, Numbers
+from gpuslice.scheduling.gang.capacity import free_when_empty
 from gpuslice.scheduling.gang.groups import GangInfo
 from gpuslice.scheduling.gang.packing import in_rank_order, node_order, pack
+from gpuslice.scheduling.gang.reading import read_gang
 from gpuslice.scheduling.gang.topology.colocations import Colocation
 from gpuslice.scheduling.gang.topology.room import Domain, DomainRoom
+from gpuslice.scheduling.outcomes import InvalidRequest
 
 
 def main_group(gang: GangInfo, colocation: Colocation) -> int:
@@ -41,12 +46,36 @@ class TightestFirst:
         tier = np.minimum(tier, len(usable))
         if len(batch) == 1:
             growth = [] if first.is_slice else self._lack_of_room_to_grow(first, depth, spare[0])
-            keys = [room == 0, *growth, tier, *(1.0 - each for each in near), *spare]
+            keys = [
+                room == 0,
+                *self._lack_of_room_for_expected(depth),
+                *growth,
+                tier,
+                *(1.0 - each for each in near),
+                *spare,
+            ]
             return [int(np.lexsort(keys[::-1])[0])]
         levels = [domains.outer(depth, each) for each in range(1, depth)]
         ordering = node_order([], levels, [near[0]], [tier], spare)
         counts = in_rank_order(pack(room, len(batch), ordering), levels)
         return [number for number, count in counts for _ in range(count)]
+
+    def _lack_of_room_for_expected(self, depth: int) -> list[Numbers]:
+        """Says of each domain whether it could never hold the expected members, and whether it cannot now."""
+        cluster, request = self._gang.cluster, self._gang.request
+        if not request.expected:
+            return []
+        try:
+            rest = read_gang(cluster, replace(request, members=request.expected, expected=()))
+        except InvalidRequest:  # They will be told so themselves, if they are still the same.
+            return []
+        everyone = Colocation(
+            "", 0, False, counts=Counter({n: len(g.units) for n, g in enumerate(rest.groups)})
+        )
+        capacities = free_when_empty(cluster, rest.resources, rest.gang_gpus), rest.free_capacity()
+        return [
+            (rest.domain_room(each).times(everyone, depth) == 0).astype(np.float64) for each in capacities
+        ]
 
     def _lack_of_room_to_grow(self, colocation: Colocation, depth: int, spare: Numbers) -> list[Numbers]:
         gang, more = self._gang, self._gang.request.more_members
