@@ -275,7 +275,7 @@ OPERATORS = (
     ),
     Operator(
         name="Volcano's Job",
-        made=lambda pod: "volcano.sh/task-spec" in pod.metadata.labels,
+        made=lambda pod: _kind(pod) == "Job" and "volcano.sh/task-spec" in pod.metadata.labels,
         labels=Labels(("volcano.sh/task-spec",), ("volcano.sh/task-spec",), ("volcano.sh/task-index",)),
     ),
     Operator(
