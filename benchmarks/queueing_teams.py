@@ -26,6 +26,7 @@ MIXES: dict[str, RunTime] = {
     ),
     "jobs of 12 h": lambda chance, team: 12,
 }
+_TOO_COARSE = "jobs of 12 h"
 
 
 def shares(hours: RunTime, half_life: float, seed: int) -> dict[str, float]:
@@ -54,7 +55,9 @@ def measure(report: Report) -> None:
     for name, hours in MIXES.items():
         worst = max((shares(hours, HALF_LIFE, seed) for seed in range(SEEDS)), key=error)
         beside = f"present use alone {_figure(shares(hours, 0, 0))}"
-        report.add(f"teams, {name}", _figure(worst), beside, f"within {BOUND}%", error(worst) <= BOUND)
+        goal = () if name == _TOO_COARSE else (f"within {BOUND}%", error(worst) <= BOUND)
+        report.add(f"teams, {name}", _figure(worst), beside, *goal)
+    report.note(f"With {_TOO_COARSE} there is no target, since one job is 6.7% of a small team's month.")
     report.note(
         f"The teams are due 25 / 25 / 50% of a month's GPU hours. The worst of {SEEDS} runs is shown."
     )
