@@ -64,12 +64,13 @@ def test_the_table_shows_a_teams_name_as_text(simulate):
     [
         (["a=0"], team_jobs(), "a whole weight from 1"),
         (["a=1.5"], team_jobs(), "a whole weight from 1"),
-        (["a", "a=2"], team_jobs(), "names a twice"),
+        (["a", "A=2"], team_jobs(), "names a twice"),
         (["nobody"], team_jobs(), "nobody, which has no job"),
         (["a"], team_jobs() + "x,0,1,1,\n", "line 272: team is empty"),
-        (["a"], JOBS, "team"),
+        (["a"], team_jobs() + "x,0,1,1,a\x1b[0m\n", "cannot be shown"),
+        (["a"], JOBS, "has no column team"),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_bad_teams_are_refused_with_the_cause(simulate, teams, jobs, said):
     status, _, error = simulate(*TWO_NODES, *(f"--team={each}" for each in teams), jobs=jobs)

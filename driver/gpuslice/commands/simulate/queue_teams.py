@@ -9,7 +9,7 @@ from gpuslice.api.errors import BadInput
 from gpuslice.api.meta import Metadata
 from gpuslice.api.queue import GPUQueue, QueueSpec
 from gpuslice.cel.errors import suggestion
-from gpuslice.commands.simulate.queue_trace import TraceJob
+from gpuslice.commands.simulate.queue_trace import TraceJob, team_name
 from gpuslice.scheduling.cluster.resources import UNIT
 from gpuslice.scheduling.quota.past import Past
 from gpuslice.scheduling.quota.tree import QueueTree
@@ -60,7 +60,7 @@ def read_weights(options: Sequence[str]) -> dict[str, int]:
     weights = {}
     for text in options:
         name, given, weight = (part.strip() for part in text.partition("="))
-        weight = weight if given else "1"
+        name, weight = team_name(name), weight if given else "1"
         if not (name and weight.isascii() and weight.isdigit() and 1 <= float(weight) <= _MOST_WEIGHT):
             raise BadInput(
                 f"--team is {text[:80]!r}: give a name and a whole weight from 1 to {_MOST_WEIGHT:,}, "

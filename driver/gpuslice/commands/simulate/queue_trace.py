@@ -2,6 +2,7 @@
 
 import random
 import re
+import unicodedata
 from collections.abc import Callable, Sequence
 from decimal import Decimal
 from pathlib import Path
@@ -60,7 +61,9 @@ def read_jobs(
         duration = _duration(row)
         if not in_days and not duration.is_integer() and is_time_of_day(Decimal(str(duration))):
             in_days.append(row)
-        return TraceJob(name, 0, duration, gpus, row.text("user"), cpus, row.name("team") if teams else "")
+        return TraceJob(
+            name, 0, duration, gpus, row.text("user"), cpus, team_name(row.name("team")) if teams else ""
+        )
 
     jobs = read_table(path, (*_COLUMNS, "team") if teams else _COLUMNS, read, _OTHER_NAMES)
     submitted = times.seconds(path)
@@ -72,6 +75,13 @@ def read_jobs(
     if times.are_days and not time_format:
         note(f"submit_time is read as a spreadsheet's dates, from {format_instant(min(submitted))} on")
     return [msgspec.structs.replace(job, submitted=at) for job, at in zip(jobs, submitted, strict=True)]
+
+
+def team_name(text: str) -> str:
+    """Returns one spelling for names that differ only in case or in Unicode's forms."""
+    if not (name := unicodedata.normalize("NFKC", text).casefold()).isprintable():
+        raise BadInput(f"the team {text[:40]!r} has a character that cannot be shown: remove it")
+    return name
 
 
 def jittered(jobs: Sequence[TraceJob], seed: int) -> list[TraceJob]:
