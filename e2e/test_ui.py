@@ -89,6 +89,7 @@ def test_a_slice_leads_by_keyboard_to_its_pod_and_its_gang_and_back(page, addres
     expect(page.locator("h1")).to_have_text("gang/ranks")
     page.reload()
     expect(page.get_by_text("It runs on")).to_be_visible()
+    expect(page.get_by_text("No advice for gang/ranks")).to_be_visible()
     page.go_back()
     expect(page.locator("h1")).to_have_text("pod/member")
 
@@ -141,7 +142,7 @@ def test_a_member_with_the_role_view_sees_their_own_namespace_and_no_other(page,
         expect(page.get_by_role("link", name="huge")).to_be_visible()
         page.goto(f"{address}workloads/{other.namespace}/pod/neighbour")
         expect(page.get_by_text("You may not get pods")).to_be_visible()
-        expect(page.get_by_text("you may not read the usage")).to_be_visible()
+        expect(page.get_by_text("you may not read the usage").first).to_be_visible()
 
 
 def test_it_says_when_the_cluster_does_not_answer_and_when_it_has_itself_stopped(page, tmp_path):

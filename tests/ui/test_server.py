@@ -83,7 +83,7 @@ def test_every_file_that_the_page_loads_is_in_the_package_and_no_other_is_served
 
 
 @pytest.mark.parametrize(
-    "path", ["api/map", "api/queues", "api/usage", "api/workload?namespace=a&workload=pod/b"]
+    "path", ["api/map", "api/queues", "api/usage", "api/advice", "api/workload?namespace=a&workload=pod/b"]
 )
 def test_each_view_says_that_the_cluster_does_not_answer(address, path):
     status, text, _ = ask(address, path)

@@ -5,10 +5,12 @@ import time
 from collections.abc import Mapping
 
 from gpuslice import __version__
+from gpuslice.accounting.pages import DAY
 from gpuslice.api.errors import BadInput
 from gpuslice.api.validation import is_dns_label
+from gpuslice.commands.advise.gathering import gather
 from gpuslice.commands.diagnosis.reader import ClusterReader, Forbidden, needs_permission
-from gpuslice.commands.ui import map_view, queue_view, usage_view, workload_view
+from gpuslice.commands.ui import advice_view, map_view, queue_view, usage_view, workload_view
 from gpuslice.commands.ui.live_map import LiveMap
 from gpuslice.commands.usage import history, report, spreadsheet
 from gpuslice.kube.client import Client
@@ -16,7 +18,8 @@ from gpuslice.kube.kinds import CLAIMS
 
 Query = Mapping[str, str]
 
-_LONGEST_BY_THE_HOUR = 3 * 86_400_000
+_LONGEST_BY_THE_HOUR = 3 * DAY
+_ADVISED_BY = 7 * DAY
 
 
 class Answers:
@@ -57,9 +60,17 @@ class Answers:
         # At thousands of nodes this takes a second, in which the other views must still be answered.
         return await asyncio.to_thread(usage_view.charts_of, found, by, namespace, hourly=hourly)
 
+    async def advice(self, query: Query) -> advice_view.Recommendations:
+        now = int(time.time() * 1000)
+        facts = await gather(self._client, await self._namespace_in(query), now - _ADVISED_BY, now)
+        return await asyncio.to_thread(advice_view.recommendations_of, facts, query.get("workload", ""))
+
     async def csv(self, query: Query) -> str:
         found, by, namespace, _ = await self._history(query)
         return spreadsheet.as_csv(report.report(found.pages, by, namespace, found.prices).rows)
+
+    async def _namespace_in(self, query: Query) -> str:
+        return _checked(query["namespace"]) if query.get("namespace") else await self.namespace()
 
     async def _history(self, query: Query) -> tuple[history.History, str, str, bool]:
         """Returns the history, the grouping, the namespace, and whether the pages are all of one hour."""
@@ -67,7 +78,7 @@ class Answers:
         report.check_grouping(by)
         since = history.instant_of("since", query.get("since") or "7d", now)
         until = history.instant_of("until", query.get("until") or "now", now)
-        namespace = _checked(query["namespace"]) if query.get("namespace") else await self.namespace()
+        namespace = await self._namespace_in(query)
         hourly = min(until, now) - since <= _LONGEST_BY_THE_HOUR and usage_view.has_hours(since, now)
         found = await history.read(self._client, namespace, since, until, now, hourly=hourly)
         if workload := query.get("workload"):

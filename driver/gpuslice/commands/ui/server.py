@@ -99,6 +99,7 @@ def _application(answers: Answers, secret: str) -> web.Application:
         "/api/map": _json(lambda request: answers.map(request.query)),
         "/api/queues": _json(lambda request: answers.queues(request.query)),
         "/api/usage": _json(lambda request: answers.usage(request.query)),
+        "/api/advice": _json(lambda request: answers.advice(request.query)),
         "/api/workload": _json(lambda request: answers.workload(request.query)),
     }
     application = web.Application(middlewares=[guard])

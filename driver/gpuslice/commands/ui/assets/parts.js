@@ -16,6 +16,10 @@ export function heading(title, subtitle, ...tools) {
   return h("div.heading", h("div", h("h1", title), h("p.faint", subtitle)), tools.length > 0 && form);
 }
 
+export function subheading(title, subtitle, ...tools) {
+  return h("div.heading", h("div", h("h2", title), h("p.faint", subtitle)), h("form.tools", tools));
+}
+
 /** Returns a menu for one key of the address. A value that is not among the `choices` is added to them. */
 export function menu(name, label, choices) {
   const chosen = currentQuery()[name] ?? "";

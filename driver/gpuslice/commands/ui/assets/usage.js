@@ -1,6 +1,7 @@
 // Usage over time. A workload's page shows the same parts for that workload alone.
 
 import { addressOf, changed, currentQuery, workloadAddress } from "./address.js";
+import { advicePanel } from "./advice.js";
 import { chart, draw, instant } from "./charts.js";
 import { h } from "./dom.js";
 import { age, count, number, percent, size, whole } from "./format.js";
@@ -22,7 +23,8 @@ export const covered = (usage) => (usage ? `From ${instant(usage.since)} to ${in
 
 export function usageView() {
   const source = () => addressOf("api/usage", currentQuery());
-  return { title: "Usage", panels: [new Panel({ source, seconds: 30, head, body, after })] };
+  const advice = advicePanel(() => ({ namespace: currentQuery().namespace }));
+  return { title: "Usage", panels: [new Panel({ source, seconds: 30, head, body, after }), advice] };
 }
 
 function head(usage) {

@@ -1,10 +1,11 @@
 // One workload's page: what its pods are doing and why, and what it has used.
 
 import { addressOf, currentQuery, workloadAddress } from "./address.js";
+import { advicePanel } from "./advice.js";
 import { h } from "./dom.js";
 import { UNKNOWN, count, expectedStart, gibibytes, number, sentence, whole } from "./format.js";
 import { Panel } from "./panel.js";
-import { METER_LEGEND, badge, card, empty, faint, heading, legend, link, meter, notes, prose, table } from "./parts.js";
+import { METER_LEGEND, badge, card, empty, faint, heading, legend, link, meter, notes, prose, subheading, table } from "./parts.js";
 import { covered, drawUse, spanMenu, totals, useChart } from "./usage.js";
 
 const tone = (answer) => (answer.ok ? "good" : ["waiting", "starting"].includes(answer.state) ? "warn" : "bad");
@@ -15,14 +16,14 @@ export function workloadView(namespace, kind, name) {
   const past = new Panel({
     source: () => addressOf("api/usage", { ...currentQuery(), namespace, workload: recordedAs }),
     seconds: 30,
-    head: (usage) =>
-      h("div.heading", h("div", h("h2", `Usage of ${recordedAs}`), h("p.faint", covered(usage))), h("form.tools", spanMenu())),
+    head: (usage) => subheading(`Usage of ${recordedAs}`, covered(usage), spanMenu()),
     body: (usage) => [
       notes(usage.notes),
       usage.rows.length ? [totals(usage), usage.total.heldGpuHours > 0 && useChart(usage)] : empty("Nothing is recorded for this time", "Hours show here within a minute of a pod's start."),
     ],
     after: drawUse,
   });
+  const advice = advicePanel(() => ({ namespace, workload: recordedAs }));
   const present = new Panel({
     source: () => addressOf("api/workload", { namespace, workload }),
     seconds: 5,
@@ -32,10 +33,11 @@ export function workloadView(namespace, kind, name) {
       if (page && !page.absent && page.recordedAs !== recordedAs) {
         recordedAs = page.recordedAs;
         past.start();
+        advice.start();
       }
     },
   });
-  return { title: workload, panels: [present, past] };
+  return { title: workload, panels: [present, past, advice] };
 }
 
 function head(namespace, workload, page) {
