@@ -28,6 +28,7 @@ def scene(browser, cluster):
     names = [f"e2e-{uuid.uuid4().hex[:8]}" for _ in range(2)]
     with Tenant(cluster, names[0]) as team, Tenant(cluster, names[1]) as other:
         queue = {"metadata": {"name": "ui-team"}, "spec": {"namespaces": [team.namespace], "guarantee": 2}}
+        queue["spec"]["budget"] = {"gpuHours": 500, "period": "week"}
         cluster.apply({"apiVersion": "gpuslice.dev/v1alpha1", "kind": "GPUQueue", **queue})
         try:
             member = manifests.pod("member", ["small"], workload("allocate", "1Gi", "--hold=inf"))
@@ -98,6 +99,7 @@ def test_the_queues_say_who_waits_and_why_and_a_users_text_stays_text(page, addr
     page.goto(f"{address}queues")
     expect(page.get_by_role("row").filter(has_text="huge")).to_contain_text("large enough")
     expect(page.get_by_role("row").filter(has_text="marked")).to_contain_text(MARKUP)
+    expect(page.get_by_text("of 500 GPU hours a week")).to_be_visible()
     page.get_by_role("link", name="marked").click()
     expect(page.locator("dl")).to_contain_text(MARKUP)
     expect(page.locator("main b, main img")).to_have_count(0)

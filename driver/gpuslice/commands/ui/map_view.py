@@ -24,7 +24,7 @@ from gpuslice.commands.top.layout import (
 )
 from gpuslice.commands.top.snapshot import HEALTHY, UNKNOWN, Amount, Gpu, Node, Slice
 
-NODES_ON_A_PAGE = 24
+NODES_ON_A_PAGE = 12
 
 
 class Filter(msgspec.Struct, frozen=True):

@@ -9,10 +9,14 @@ from gpuslice.api.pod_options import gang_of
 from gpuslice.commands.diagnosis.objects import PODS, Pod
 from gpuslice.commands.diagnosis.reader import ClusterReader, if_allowed
 from gpuslice.commands.diagnosis.waiting_status import waiting_status_of
-from gpuslice.commands.queues import Queue, Unqueued, Workload, report
+from gpuslice.commands.queues import Queue, Unqueued, Workload, report, why_its_turn
 from gpuslice.commands.why.messages import waiting_answer
 
 LISTED_IN_A_QUEUE, LISTED_IN_ALL = 100, 500
+
+
+class ShownQueue(Queue, frozen=True, kw_only=True):
+    why_its_turn: str
 
 
 class Pending(Workload, frozen=True, kw_only=True):
@@ -23,7 +27,7 @@ class Pending(Workload, frozen=True, kw_only=True):
 
 
 class Queues(msgspec.Struct, frozen=True, kw_only=True):
-    queues: list[Queue] | None
+    queues: list[ShownQueue] | None
     unqueued: Unqueued | None
     waiting: list[Pending]
     """The first workloads of each queue."""
@@ -46,12 +50,16 @@ async def read(reader: ClusterReader, namespace: str, top: str) -> Queues:
         if counts[each.queue] <= LISTED_IN_A_QUEUE and len(listed) < LISTED_IN_ALL:
             listed.append(_explained(each, members[each.namespace, each.name, each.gang]))
     return Queues(
-        queues=found.queues,
+        queues=None if found.queues is None else list(map(_with_turn, found.queues)),
         unqueued=found.unqueued,
         waiting=listed,
         pending=None if pods is None else len(found.waiting),
         notes=found.notes,
     )
+
+
+def _with_turn(row: Queue) -> ShownQueue:
+    return ShownQueue(**msgspec.structs.asdict(row), why_its_turn=why_its_turn(row))
 
 
 def _explained(workload: Workload, pods: list[Pod]) -> Pending:

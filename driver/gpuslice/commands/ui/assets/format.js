@@ -2,21 +2,23 @@
 
 export const UNKNOWN = "–";
 const GIB = 2 ** 30;
+// Making a format takes far longer than using it, and the map writes thousands of figures.
+const FORMATS = [0, 1, 2].map((digits) => new Intl.NumberFormat("en", { maximumFractionDigits: digits }));
 
 /** Keeps about three digits, and all that come before the point. */
 export function number(value) {
   if (value == null) return UNKNOWN;
   if (value > 0 && value < 0.005) return "<0.01";
-  return value.toLocaleString("en", { maximumFractionDigits: value >= 100 ? 0 : value >= 10 ? 1 : 2 });
+  return FORMATS[value >= 100 ? 0 : value >= 10 ? 1 : 2].format(value);
 }
 
 export function gibibytes(bytes) {
   if (bytes == null) return UNKNOWN;
-  return (bytes / GIB).toLocaleString("en", { maximumFractionDigits: bytes >= 10 * GIB ? 0 : 1 });
+  return FORMATS[bytes >= 10 * GIB ? 0 : 1].format(bytes / GIB);
 }
 
 export const size = (bytes) => (bytes == null ? UNKNOWN : `${gibibytes(bytes)} GiB`);
-export const whole = (value) => (value == null ? UNKNOWN : Math.round(value).toLocaleString("en"));
+export const whole = (value) => (value == null ? UNKNOWN : FORMATS[0].format(value));
 export const percent = (part, all) => (part == null || !all ? UNKNOWN : `${whole((100 * part) / all)}%`);
 export const count = (amount, noun) => `${whole(amount)} ${noun}${amount === 1 ? "" : "s"}`;
 

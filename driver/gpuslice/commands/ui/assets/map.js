@@ -2,7 +2,7 @@
 
 import { addressOf, changed, currentQuery, workloadAddress } from "./address.js";
 import { h } from "./dom.js";
-import { age, count, gibibytes, number, whole } from "./format.js";
+import { UNKNOWN, age, count, gibibytes, number, whole } from "./format.js";
 import { Panel } from "./panel.js";
 import { METER_LEGEND, badge, card, empty, faint, heading, legend, link, menu, meter, notes, tile, tiles } from "./parts.js";
 
@@ -52,11 +52,13 @@ function totals({ memory, compute, problems, ...map }) {
     map.idleSlices > 0 && link(changed({ show: "idle", page: "" }), badge(count(map.idleSlices, "idle slice"), "warn")),
   ];
   const many = found.reduce((sum, [, each]) => sum + each, 0);
+  const isKnown = map.nodes.some(({ gpus }) => gpus.some(({ state }) => state !== "unknown"));
+  const noProblem = isKnown ? ["OK", "no known problem"] : [UNKNOWN, "not known"];
   return tiles(
     tile("GPUs", whole(map.gpus), `with ${count(map.slices, "slice")}`, h("p.faint", map.freeGpus == null ? "" : `${whole(map.freeGpus)} wholly free`)),
     tile("Memory", gibibytes(memory.used), "GiB used", share(memory, gibibytes)),
     tile("GPU time", inGpus(compute.used), "GPUs used", share(compute, inGpus)),
-    tile("Health", many ? whole(many) : "OK", many ? `problem${many > 1 ? "s" : ""}` : "no known problem", h("p.badges", remarks)),
+    tile("Health", ...(many ? [whole(many), many > 1 ? "problems" : "problem"] : noProblem), h("p.badges", remarks)),
   );
 }
 

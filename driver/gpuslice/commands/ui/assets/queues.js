@@ -18,7 +18,7 @@ function head() {
 }
 
 function body(found) {
-  return [notes(found.notes), found.queues && tree(found), waiting(found)];
+  return [notes(found.notes), found.queues && tree(found), waiting(found), found.queues && overTime(found)];
 }
 
 function tree({ queues, unqueued }) {
@@ -44,6 +44,30 @@ function tree({ queues, unqueued }) {
   });
   const columns = ["Queue", "Share", ">Used", ">Guarantee", ">Borrowed", ">Limit", ">Weight", ">Waiting"];
   return card("Tree", legend(METER_LEGEND.slice(0, 3)), table(columns, rows));
+}
+
+function overTime({ queues }) {
+  const tells = (each) => each.budget || each.maxRunTime || (each.standing && (each.waiting || each.standing.pastBorrowed));
+  if (!queues.some(tells)) return null;
+  const rows = queues.map(({ name, depth, standing, whyItsTurn, budget, maxRunTime }) => [
+    named({ name, depth, models: [] }),
+    number(standing?.pastBorrowed),
+    number(standing?.score),
+    standing?.turn === 1 ? badge("next", "good") : whole(standing?.turn),
+    whyItsTurn && sentence(whyItsTurn),
+    budget ? spending(budget) : faint("none"),
+    maxRunTime || faint("none"),
+  ]);
+  const columns = ["Queue", ">Borrowed of late", ">Score", ">Turn", "Why", "Budget", ">Maximum run time"];
+  return card("Turns and budgets", "Idle GPUs go first to the least score", table(columns, rows));
+}
+
+function spending({ gpuHours, spentGpuHours, period, renews, exhausted }) {
+  return [
+    h("p", `${number(spentGpuHours)} of ${number(gpuHours)} GPU hours a ${period} `, exhausted && badge("spent", "bad")),
+    bar(Math.max(gpuHours, spentGpuHours), [[exhausted ? "idle" : "used", spentGpuHours]]),
+    h("p.faint", `It renews ${expectedStart(renews)}`),
+  ];
 }
 
 function named({ name, depth, models, problem }) {
