@@ -105,10 +105,10 @@ def test_the_queues_say_who_waits_and_why_and_a_users_text_stays_text(page, addr
     expect(page.locator("main b, main img")).to_have_count(0)
 
 
-def test_usage_is_drawn_in_both_themes_and_downloads_as_csv(page, address):
+def test_usage_is_drawn_in_both_themes_and_downloads_as_csv(page, address, scene):
     page.clock.install()
-    page.goto(f"{address}usage?since=24h")
-    row = page.get_by_role("link", name="ui-team")
+    page.goto(f"{address}usage?since=24h&namespace={scene[0].namespace}")
+    row = page.get_by_role("link", name="gang/ranks")  # Among those that waste most.
     for _ in range(60):  # The page asks only every 30 s.
         page.clock.fast_forward(30_000)
         if row.count():
@@ -125,7 +125,7 @@ def test_usage_is_drawn_in_both_themes_and_downloads_as_csv(page, address):
     with page.expect_download() as saved:
         page.get_by_role("link", name="Download CSV").click()
     rows = csv.DictReader(saved.value.path().read_text().splitlines())
-    assert any(each["name"].endswith("/gang/ranks") for each in rows)
+    assert next(rows)["name"] == "gang/ranks"
 
 
 def test_a_member_with_the_role_view_sees_their_own_namespace_and_no_other(page, scene, cluster, tmp_path):
