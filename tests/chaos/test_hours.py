@@ -8,11 +8,11 @@ from tests.chaos.scene import Scene
     ("reported", "blind", "agrees"),
     [
         ({"team": 70.5, "elsewhere": 99}, False, True),
-        ({"team": 70.9}, False, True),
-        ({"team": 71.2}, False, False),
+        ({"team": 72}, False, True),
+        ({"team": 72.2}, False, False),
         ({"team": 69}, False, False),
         ({"team": 60, "small": 10}, False, False),
-        ({"team": 72}, True, True),
+        ({"team": 72.2}, True, True),
         ({"team": 76}, True, False),
     ],
 )

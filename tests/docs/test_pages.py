@@ -127,8 +127,6 @@ def test_the_readme_lists_every_page():
 @pytest.mark.cluster
 def test_the_api_server_takes_their_manifests(start_plane):
     plane = start_plane(scheduler=False)
-    chart.install_without_pods(plane)
-    plane.kubectl("wait", "--for=condition=Established", "crd", "--all")
     texts = [block.text for page in PAGES for block in page.blocks("yaml")]
     documents = [each for text in texts if "apiVersion:" in text for each in yaml.safe_load_all(text)]
     objects = [each for each in documents if {"apiVersion", "kind", "metadata"} <= set(each)]
@@ -136,7 +134,9 @@ def test_the_api_server_takes_their_manifests(start_plane):
     for namespace in {"default", *(each["metadata"].get("namespace", "default") for each in objects)}:
         plane.create_namespace(namespace)
     stream = yaml.safe_dump_all(objects)
-    plane.kubectl("apply", "--dry-run=server", "--validate=strict", "--filename=-", stdin=stream)
+    with chart.local_controller(plane):  # Its webhook checks slice annotations.
+        plane.kubectl("wait", "--for=condition=Established", "crd", "--all")
+        plane.kubectl("apply", "--dry-run=server", "--validate=strict", "--filename=-", stdin=stream)
 
 
 @pytest.mark.slow
