@@ -87,7 +87,7 @@ def test_every_file_that_the_page_loads_is_in_the_package_and_no_other_is_served
 )
 def test_each_view_says_that_the_cluster_does_not_answer(address, path):
     status, text, _ = ask(address, path)
-    assert status == 503 and "no answer from the API server" in text
+    assert status == 503 and "no answer from the API server" in text and "SSLContext" not in text
 
 
 @pytest.mark.parametrize(

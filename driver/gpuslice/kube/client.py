@@ -6,6 +6,7 @@ Replies are decoded straight into `api` structs, at a thirtieth of the cost of t
 import asyncio
 import copy
 import logging
+import re
 from collections import Counter
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager
@@ -318,8 +319,9 @@ class Client:
             raise error
         except (aiohttp.ClientError, TimeoutError) as cause:
             self.answers[method, 0] += 1
+            why = re.sub(r" ssl:<.*?>", "", str(cause)) or "timed out"  # aiohttp names a Python object.
             raise Unavailable(
-                f"no answer from the API server at {self._credentials.server} ({str(cause) or 'timed out'}): "
+                f"no answer from the API server at {self._credentials.server} ({why}): "
                 "check that the cluster is up and the kubeconfig is the right one"
             ) from cause
 

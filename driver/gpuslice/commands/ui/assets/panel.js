@@ -1,6 +1,8 @@
 // Keeps a part of a view current, and says so when it cannot.
 
 import { h, patch } from "./dom.js";
+import { sentence } from "./format.js";
+import { prose } from "./parts.js";
 
 const STOPPED = 0;
 const TITLES = {
@@ -76,7 +78,7 @@ function banner({ status, text }, since) {
   return h(
     "div.banner.bad",
     h("strong", TITLES[status] ?? "The cluster's answer is an error"),
-    h("p", text),
+    h("p", prose(sentence(text))),
     since && h("p", `What follows is from ${since.toLocaleTimeString()}.`),
   );
 }

@@ -58,7 +58,7 @@ function overTime({ queues }) {
     budget ? spending(budget) : faint("none"),
     maxRunTime || faint("none"),
   ]);
-  const columns = ["Queue", ">Borrowed of late", ">Score", ">Turn", "Why", "Budget", ">Maximum run time"];
+  const columns = ["Queue", ">Past borrowing", ">Score", ">Turn", "Why", "Budget", ">Maximum run time"];
   return card("Turns and budgets", "Idle GPUs go first to the least score", table(columns, rows));
 }
 
