@@ -11,7 +11,7 @@ from gpuslice.scheduling.config import DEFAULT_ORDERING, HALF_LIFE
 
 NODES, GPUS_PER_NODE = 4, 8
 WEIGHTS = {"a": 1, "b": 1, "c": 2}
-SEEDS = 3
+SEEDS = 5
 BOUND = 5
 _HOUR, _MONTH = 3600, 30 * 86_400
 
@@ -19,6 +19,7 @@ RunTime = Callable[[random.Random, str], float]
 """Draws the hours of one team's job."""
 
 MIXES: dict[str, RunTime] = {
+    "jobs of 1 h": lambda chance, team: 1,
     "jobs of 4 h": lambda chance, team: 4,
     "jobs of 1 to 8 h": lambda chance, team: chance.uniform(1, 8),
     "jobs of 1, 6 and 3 h by team": lambda chance, team: (
@@ -26,7 +27,6 @@ MIXES: dict[str, RunTime] = {
     ),
     "jobs of 12 h": lambda chance, team: 12,
 }
-_TOO_COARSE = "jobs of 12 h"
 
 
 def shares(hours: RunTime, half_life: float, seed: int) -> dict[str, float]:
@@ -55,9 +55,7 @@ def measure(report: Report) -> None:
     for name, hours in MIXES.items():
         worst = max((shares(hours, HALF_LIFE, seed) for seed in range(SEEDS)), key=error)
         beside = f"present use alone {_figure(shares(hours, 0, 0))}"
-        goal = () if name == _TOO_COARSE else (f"within {BOUND}%", error(worst) <= BOUND)
-        report.add(f"teams, {name}", _figure(worst), beside, *goal)
-    report.note(f"With {_TOO_COARSE} there is no target, since one job is 6.7% of a small team's month.")
+        report.add(f"teams, {name}", _figure(worst), beside, f"within {BOUND}%", error(worst) <= BOUND)
     report.note(
         f"The teams are due 25 / 25 / 50% of a month's GPU hours. The worst of {SEEDS} runs is shown."
     )
