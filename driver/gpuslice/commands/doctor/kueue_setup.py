@@ -100,7 +100,7 @@ def parse_setup(source: str, text: str, manager: Container) -> KueueSetup:
     """Applies the defaults of the version in the manager's image tag, or else those of the latest."""
     try:
         config = msgspec.convert(yaml.safe_load(text) or {}, _Configuration)
-    except (yaml.YAMLError, ValueError, RecursionError) as error:
+    except (yaml.YAMLError, ValueError, RecursionError, msgspec.ValidationError) as error:
         cause = " ".join(str(error).split())[:200]
         raise BadInput(f"{source} holds no valid configuration ({cause})") from None
     tag = manager.image.partition("@")[0].rpartition("/")[2].partition(":")[2]
