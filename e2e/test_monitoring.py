@@ -85,9 +85,10 @@ def test_top_shows_as_much_as_its_user_may_see_and_says_what_is_missing(cluster,
     assert refused.returncode == 1 and "viewers" in refused.stderr
 
     team.kubectl("create", "rolebinding", name, "--clusterrole=gpuslice-viewer", who)
-    own = seen_once(lambda done: done.returncode == 0)
-    assert "?/4Gi" in own.stdout and "\x1b" not in own.stdout
-    assert all(words in own.stderr for words in ("ResourceSlices", "other namespaces", "usage is missing"))
+    # It may not ask the plugins, so its use comes from the namespace's GPUUsage.
+    own = seen_once(lambda done: done.returncode == 0 and "?/4Gi" not in done.stdout)
+    assert "/4Gi" in own.stdout and "\x1b" not in own.stdout
+    assert all(words in own.stderr for words in ("ResourceSlices", "other namespaces"))
 
     cluster.kubectl("create", "clusterrolebinding", name, "--clusterrole=gpuslice-viewer", who)
     cluster.kubectl("create", "rolebinding", name, "--role=gpuslice-viewer", who, "-n", chart.NAMESPACE)

@@ -10,6 +10,8 @@ from pathlib import Path
 
 import aiohttp
 
+from gpuslice.kube.connections import pool
+
 PODS, CLAIMS, TEMPLATES, SLICES = "pods", "resourceclaims", "resourceclaimtemplates", "resourceslices"
 NAMESPACES, EVENTS, LEASES, QUEUES = "namespaces", "events", "leases", "gpuqueues"
 JOBS, DEPLOYMENTS, REPLICA_SETS, BUDGETS = "jobs", "deployments", "replicasets", "poddisruptionbudgets"
@@ -48,9 +50,14 @@ async def connect(kubeconfig: Path, pki: Path) -> AsyncIterator["Api"]:
     server = json.loads(kubeconfig.read_text())["clusters"][0]["cluster"]["server"]
     tls = ssl.create_default_context(cafile=pki / "cluster.crt")
     tls.load_cert_chain(pki / "admin.crt", pki / "admin.key")
-    connector = aiohttp.TCPConnector(ssl=tls, limit=0)
     # With no time limit, a request that a paused server still holds is never overtaken by its repeat.
-    async with aiohttp.ClientSession(server, connector=connector, timeout=aiohttp.ClientTimeout()) as session:
+    unlimited = aiohttp.ClientTimeout()
+    async with (
+        pool(tls) as owner,  # It closes the connections of cancelled watches, which aiohttp leaves open.
+        aiohttp.ClientSession(
+            server, connector=owner.connector, connector_owner=False, timeout=unlimited
+        ) as session,
+    ):
         yield Api(session)
 
 
