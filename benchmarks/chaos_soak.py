@@ -22,11 +22,12 @@ from pathlib import Path
 
 from benchmarks.report import Report
 from e2e.chaos import jobs
-from e2e.chaos.api import PODS, SLICES, Api, connect, path
+from e2e.chaos.api import PODS, SLICES, Api, path
 from e2e.chaos.checker.findings import Kind
 from e2e.chaos.checker.pods import JOB_LABEL
 from e2e.chaos.checker.watch import Event
 from e2e.chaos.checker.whole import Checker
+from e2e.chaos.connection import connect
 from e2e.chaos.evidence import Evidence
 from e2e.chaos.run import Script
 from e2e.chaos.trial import Trial

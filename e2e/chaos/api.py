@@ -1,16 +1,11 @@
 """A sandbox's API server, as plain JSON. gpuslice's own client is among the things being tested."""
 
 import asyncio
-import json
-import ssl
 import time
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
-from pathlib import Path
 
 import aiohttp
-
-from gpuslice.kube.connections import pool
 
 PODS, CLAIMS, TEMPLATES, SLICES = "pods", "resourceclaims", "resourceclaimtemplates", "resourceslices"
 NAMESPACES, EVENTS, LEASES, QUEUES = "namespaces", "events", "leases", "gpuqueues"
@@ -43,22 +38,6 @@ class Refused(Exception):
 def path(resource: str, namespace: str = "", name: str = "") -> str:
     parts = _GROUPS.get(resource, "/api/v1"), namespace and f"namespaces/{namespace}", resource, name
     return "/".join(filter(None, parts))
-
-
-@asynccontextmanager
-async def connect(kubeconfig: Path, pki: Path) -> AsyncIterator["Api"]:
-    server = json.loads(kubeconfig.read_text())["clusters"][0]["cluster"]["server"]
-    tls = ssl.create_default_context(cafile=pki / "cluster.crt")
-    tls.load_cert_chain(pki / "admin.crt", pki / "admin.key")
-    # With no time limit, a request that a paused server still holds is never overtaken by its repeat.
-    unlimited = aiohttp.ClientTimeout()
-    async with (
-        pool(tls) as owner,  # It closes the connections of cancelled watches, which aiohttp leaves open.
-        aiohttp.ClientSession(
-            server, connector=owner.connector, connector_owner=False, timeout=unlimited
-        ) as session,
-    ):
-        yield Api(session)
 
 
 class Api:

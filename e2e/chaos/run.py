@@ -17,11 +17,12 @@ from pathlib import Path
 from typing import NoReturn
 
 from e2e.chaos import faults, jobs
-from e2e.chaos.api import CLAIMS, DEPLOYMENTS, LEASES, SLICES, USAGE_RECORDS, Api, connect, path
+from e2e.chaos.api import CLAIMS, DEPLOYMENTS, LEASES, SLICES, USAGE_RECORDS, Api, path
 from e2e.chaos.census import CONTROLLER, NODE, OURS, Census
 from e2e.chaos.checker.shares import Gpu
 from e2e.chaos.checker.watch import Event, Watch
 from e2e.chaos.checker.whole import Checker
+from e2e.chaos.connection import connect
 from e2e.chaos.evidence import Evidence
 from e2e.chaos.faults import Fault, Saboteur
 from e2e.chaos.probe import Probe
