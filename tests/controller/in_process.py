@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from gpuslice.controller.leader import Leader
 from gpuslice.controller.main import LEASE
 from gpuslice.controller.process.term import in_term
+from gpuslice.controller.usage.accountant import UsageConfig
 from gpuslice.kube.client import connect
 from gpuslice.kube.clock import Clock
 from gpuslice.kube.lease import Election
@@ -48,7 +49,7 @@ def allocator_in_process(plane, meddle=lambda client: None, clock=None):
 
 
 @contextmanager
-def leader_in_process(kubeconfig, meddle=lambda client: None, clock=None):
+def leader_in_process(kubeconfig, meddle=lambda client: None, clock=None, usage=None):
     """The same, where the chart is installed already."""
     leader, stop = Replica(), threading.Event()
 
@@ -61,7 +62,8 @@ def leader_in_process(kubeconfig, meddle=lambda client: None, clock=None):
                 async with in_term(sound, NAMESPACE, term, election.leads) as own:
                     meddle(client := copy.copy(own))
                     config = SchedulerConfig(placement="best-fit")
-                    leader.latest = Leader(client, term, NAMESPACE, config, Predictor(), clock or Clock())
+                    parts = config, Predictor(), clock or Clock(), usage or UsageConfig()
+                    leader.latest = Leader(client, term, NAMESPACE, *parts)
                     leader.terms.append(term)
                     await leader.latest.run()
 

@@ -17,6 +17,7 @@ from gpuslice.controller.evictor import Evictor
 from gpuslice.controller.process.term import in_term, manager_of
 from gpuslice.controller.resize import resize
 from gpuslice.controller.status.evictions import EvictionCounts
+from gpuslice.controller.usage.accountant import UsageConfig
 from gpuslice.controller.writes import Writer
 from gpuslice.kube.client import connect
 from gpuslice.kube.clock import timestamp
@@ -305,6 +306,10 @@ REMEMBERING = (
     "Predictor.",
     "History.",
     "TenantHistory.series",
+    "Accountant._open",
+    "Ledger.accounts",
+    "Page.",
+    "UsageCounters.",
 )
 
 
@@ -341,7 +346,7 @@ def test_nothing_is_left_in_the_leaders_memory_by_pods_that_have_come_and_gone(p
         more = leader.look(sizes) - before
         return {path: count for path, count in more.items() if not path.startswith(REMEMBERING)}
 
-    with leader_in_process(proxy.kubeconfig) as leader:
+    with leader_in_process(proxy.kubeconfig, usage=UsageConfig(interval=1)) as leader:
         churn("first")
         for run in ("second", "third", "fourth"):  # A cache may grow once. A leak grows every time.
             before = tenant.until(at_rest, "the leader to see the pods go")

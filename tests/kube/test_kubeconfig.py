@@ -275,7 +275,7 @@ def test_every_request_of_every_command_is_made_as_the_user_given(plane, tmp_pat
             return {(each.get("Impersonate-User"), *each.getall("Impersonate-Group", ())) for each in headers}
 
         flags = ("--kubeconfig", proxy.kubeconfig, "--as", "ann", "--as-group=a", "--as-group", "b")
-        for name in names:
+        for name in set(names) - {"ui"}:  # It never ends, so e2e/test_ui.py tries it with --as.
             gpuslice(
                 *flags,
                 name,
