@@ -27,3 +27,17 @@ def test_ctrl_c_does_not_cancel_in_the_middle_of_a_callback():
         assert finished and signal.getsignal(signal.SIGINT) is signal.default_int_handler
     finally:
         signal.signal(signal.SIGINT, before)
+
+
+def test_a_result_is_returned_without_its_repr_being_made():
+    described = []
+
+    class Large:
+        def __repr__(self):
+            described.append(self)
+            return "large"
+
+    async def work():
+        return Large()
+
+    assert isinstance(run_async(work()), Large) and not described

@@ -31,4 +31,10 @@ def run_async(work: Awaitable[T]) -> T:
         finally:
             signal.signal(signal.SIGINT, handler)
 
-    return asyncio.run(guarded())
+    async def keep_result() -> None:
+        results.append(await guarded())
+
+    # As it ends, `asyncio.run` takes the repr of its task's result, which costs seconds for a large one.
+    results: list[T] = []
+    asyncio.run(keep_result())
+    return results[0]
