@@ -1,4 +1,4 @@
-"""Mends, or refuses, what in a manifest relied on the name of a GPU resource, or on another scheduler.
+"""Fixes, or refuses, what in a manifest relied on the name of a GPU resource, or on another scheduler.
 
 A namespace's conversion needs none of this: there the workload keeps the name, and only its pods lose it.
 """
