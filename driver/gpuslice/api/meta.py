@@ -116,3 +116,8 @@ class Toleration(Struct, frozen=True, kw_only=True):
 def _is_int64(text: str) -> bool:
     """Reads a number more strictly than a label selector does: no plus sign, and no leading zero."""
     return bool(_DECIMAL.fullmatch(text)) and -(1 << 63) <= int(text) < 1 << 63
+
+
+def pod_option(pod: Object, key: str) -> str:
+    """Returns the pod's label with this key, or else its annotation, or else ""."""
+    return pod.metadata.labels.get(key) or pod.metadata.annotations.get(key, "")

@@ -10,7 +10,7 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from gpuslice.api.core import Pod
-from gpuslice.api.meta import Object
+from gpuslice.api.meta import Object, pod_option
 from gpuslice.api.names import GANG_SCOPE, GANG_SIZE
 from gpuslice.api.owners import deployment_of
 
@@ -58,13 +58,9 @@ class Labels:
     """Whether the other pods may depend on the one with that index."""
 
 
-def label(pod: Object, key: str) -> str:
-    return pod.metadata.labels.get(key) or pod.metadata.annotations.get(key, "")
-
-
 def number(pod: Object, *keys: str) -> int | None:
     """Returns the value of the first key that holds a whole number."""
-    texts = (label(pod, key) for key in keys)
+    texts = (pod_option(pod, key) for key in keys)
     return next((int(text) for text in texts if text.isascii() and text.isdigit() and len(text) < 10), None)
 
 
@@ -112,7 +108,8 @@ def _lws_group(pod: Object) -> Run | None:
     if (number(pod, GANG_SIZE) or 0) > 1 == number(pod, f"{_LWS}size"):
         return _owner(pod)
     name, group, key, revision = (
-        label(pod, _LWS + each) for each in ("name", "group-index", "group-key", "template-revision-hash")
+        pod_option(pod, _LWS + each)
+        for each in ("name", "group-index", "group-key", "template-revision-hash")
     )
     return Run(f"{name}-{group}" if group else name, f"{key}/{revision}")
 
@@ -120,12 +117,12 @@ def _lws_group(pod: Object) -> Run | None:
 def _lws_start(pod: Pod) -> Start:
     if number(pod, f"{_LWS}worker-index") != 0:
         return Start.WITH_THE_REST
-    return Start.FIRST if label(pod, f"{_LWS}exclusive-topology") else Start.FIRST_IF_ALONE
+    return Start.FIRST if pod_option(pod, f"{_LWS}exclusive-topology") else Start.FIRST_IF_ALONE
 
 
 def _jobset_attempt(pod: Object) -> Run:
     name, uid, attempt = (
-        label(pod, _JOBSET + each) for each in ("jobset-name", "jobset-uid", "restart-attempt")
+        pod_option(pod, _JOBSET + each) for each in ("jobset-name", "jobset-uid", "restart-attempt")
     )
     return Run(name, f"{uid}/{attempt}")
 
@@ -134,7 +131,7 @@ def _jobset_index(pod: Pod, count: int) -> int | None:
     """Counts through the Jobs of one replicatedJob, which all have the same number of pods."""
     own, job = number(pod, _COMPLETION_INDEX), number(pod, JOB_INDEX) or 0
     jobs = number(pod, f"{_JOBSET}replicatedjob-replicas") or 1
-    if label(pod, GANG_SCOPE) == "replica" or count % jobs:
+    if pod_option(pod, GANG_SCOPE) == "replica" or count % jobs:
         return own
     if own is None:  # A Job without indexes has a rank only if it is one pod.
         return job if count == jobs else None
@@ -143,7 +140,7 @@ def _jobset_index(pod: Pod, count: int) -> int | None:
 
 def _jobset_start(pod: Pod) -> Start:
     """Under exclusive topology a Job's first pod leads. Otherwise a later replicatedJob may depend on it."""
-    is_exclusive = label(pod, f"alpha.{_JOBSET}exclusive-topology")
+    is_exclusive = pod_option(pod, f"alpha.{_JOBSET}exclusive-topology")
     has_own_nodes = f"alpha.{_JOBSET}node-selector" in pod.metadata.annotations
     if is_exclusive and not has_own_nodes and number(pod, _COMPLETION_INDEX) == 0:
         return Start.FIRST
@@ -155,12 +152,12 @@ def _jobset_start(pod: Pod) -> Start:
 
 
 def _ray_replica(pod: Object) -> Run | None:
-    name, cluster = label(pod, f"{_RAY}worker-group-replica-name"), _owner(pod)
+    name, cluster = pod_option(pod, f"{_RAY}worker-group-replica-name"), _owner(pod)
     return Run(name, cluster.uid) if name and cluster else None
 
 
 def _is_ray_head(pod: Pod) -> bool:
-    return label(pod, f"{_RAY}node-type") == "head"
+    return pod_option(pod, f"{_RAY}node-type") == "head"
 
 
 def _ray_index(pod: Pod, count: int) -> int | None:
@@ -175,18 +172,20 @@ def _ray_start(pod: Pod) -> Start:
 
 
 def _is_kubeflow_worker(pod: Pod) -> bool:
-    return label(pod, f"{_KUBEFLOW}replica-type").lower() == "worker"
+    return pod_option(pod, f"{_KUBEFLOW}replica-type").lower() == "worker"
 
 
 def _pytorch_first_rank(pod: Pod) -> int:
     """With a master, each worker waits for it in an init container. Without, worker 0 takes its role."""
     waits = any(each.name == "init-pytorch" for each in pod.spec.init_containers)
-    follows = number(pod, f"{_KUBEFLOW}replica-index") == 0 and label(pod, f"{_KUBEFLOW}job-role") != "master"
+    follows = (
+        number(pod, f"{_KUBEFLOW}replica-index") == 0 and pod_option(pod, f"{_KUBEFLOW}job-role") != "master"
+    )
     return int(_is_kubeflow_worker(pod) and (waits or follows))
 
 
 def _kubeflow_job(pod: Object) -> Run:
-    return Run(label(pod, f"{_KUBEFLOW}job-name"))
+    return Run(pod_option(pod, f"{_KUBEFLOW}job-name"))
 
 
 def _deployment(pod: Object) -> Run:
@@ -268,7 +267,9 @@ OPERATORS = (
         labels=_KUBEFLOW_LABELS,
         run=_kubeflow_job,
         start=lambda pod: (
-            Start.FIRST_IF_ALONE if label(pod, f"{_KUBEFLOW}job-role") == "worker" else Start.WITH_THE_REST
+            Start.FIRST_IF_ALONE
+            if pod_option(pod, f"{_KUBEFLOW}job-role") == "worker"
+            else Start.WITH_THE_REST
         ),
         most_late=1,
         advice=f"An MPIJob {_ON_EVERY_TEMPLATE}",

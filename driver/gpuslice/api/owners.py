@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable
 
 from gpuslice.api.core import Pod
-from gpuslice.api.meta import Object
+from gpuslice.api.meta import Object, pod_option
 from gpuslice.api.names import MOVABLE
 
 _TEMPLATE_HASH = "pod-template-hash"
@@ -42,5 +42,5 @@ def grace_period(pod: Pod, at_most: float | None) -> int:
 
 def is_movable(pod: Pod) -> bool:
     """Returns whether the pod may be evicted only so that its successor runs elsewhere."""
-    stated = pod.metadata.labels.get(MOVABLE) or pod.metadata.annotations.get(MOVABLE)
+    stated = pod_option(pod, MOVABLE)
     return is_replaced(pod) and (stated == "true" if stated else deployment_of(pod) is not None)

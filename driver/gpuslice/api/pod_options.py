@@ -8,7 +8,7 @@ from typing import NamedTuple
 from gpuslice.api import names
 from gpuslice.api.core import Pod, SucceededPod
 from gpuslice.api.errors import BadInput
-from gpuslice.api.meta import Object
+from gpuslice.api.meta import Object, pod_option
 from gpuslice.api.operators import operator_of
 from gpuslice.api.times import parse_duration
 from gpuslice.api.topology import TOPOLOGY_KEYS
@@ -76,11 +76,6 @@ class PodOptions:
     flops: float | None = None
     required_level: str = ""
     """A node label of which its gang's PodGroup requires one value. `api.topology` reads the annotations."""
-
-
-def pod_option(pod: Object, key: str) -> str:
-    """Returns the pod's label with this key, or else its annotation, or else ""."""
-    return pod.metadata.labels.get(key) or pod.metadata.annotations.get(key, "")
 
 
 def gang_of(pod: Object) -> GangId | None:

@@ -6,9 +6,9 @@ from functools import lru_cache
 
 from gpuslice.api.core import Container, Pod
 from gpuslice.api.errors import BadInput
+from gpuslice.api.meta import pod_option
 from gpuslice.api.names import FIRST_RANK, RANK_WEIGHTS, TOTAL_COMPUTE, TOTAL_CPU
 from gpuslice.api.operators import operator_of
-from gpuslice.api.pod_options import pod_option
 from gpuslice.api.quantity import milli
 from gpuslice.api.resizing import read_weights
 

@@ -2,8 +2,8 @@
 
 from enum import IntEnum, auto
 
-from gpuslice.api.meta import Object
-from gpuslice.api.operators import OPERATORS, label, number
+from gpuslice.api.meta import Object, pod_option
+from gpuslice.api.operators import OPERATORS, number
 
 _HEADS = {"master", "chief", "head", "leader", "driver", "ps", "scheduler"}
 _LABELS = tuple(dict.fromkeys(each.labels for each in OPERATORS))
@@ -45,7 +45,7 @@ def place_of(pod: Object) -> tuple[Role, str, tuple[int, ...]]:
 
 def template_of(pod: Object) -> str:
     """Returns the name of the template that the pod was made from, if its operator has several."""
-    return next(filter(None, (label(pod, key) for key in _TEMPLATE_KEYS)), "")
+    return next(filter(None, (pod_option(pod, key) for key in _TEMPLATE_KEYS)), "")
 
 
 def index_of(pod: Object) -> tuple[int, ...]:

@@ -13,9 +13,9 @@ import msgspec
 
 from gpuslice.api.core import Pod
 from gpuslice.api.errors import BadInput
-from gpuslice.api.meta import Object, Struct
+from gpuslice.api.meta import Object, Struct, pod_option
 from gpuslice.api.names import PREFERRED_TOPOLOGY, REQUIRED_TOPOLOGY
-from gpuslice.api.operators import JOB_INDEX, label, number
+from gpuslice.api.operators import JOB_INDEX, number
 from gpuslice.api.roles import numbered_position, template_of
 from gpuslice.api.validation import is_label_key
 
@@ -122,13 +122,13 @@ def read_topology(pod: Pod) -> PodTopology:
     """Returns what the pod asks, less what Kueue has settled by pinning it. Raises `BadInput`."""
     if not has_topology(pod):
         return _NO_TOPOLOGY
-    own = PodTopology(label(pod, REQUIRED_TOPOLOGY), label(pod, PREFERRED_TOPOLOGY))
+    own = PodTopology(pod_option(pod, REQUIRED_TOPOLOGY), pod_option(pod, PREFERRED_TOPOLOGY))
     if _is_pinned_by_kueue(pod):
         return own
-    unconstrained = label(pod, _UNCONSTRAINED)
+    unconstrained = pod_option(pod, _UNCONSTRAINED)
     if unconstrained.lower() not in (*_FALSE, *_TRUE):
         raise BadInput(f'{_UNCONSTRAINED} is {unconstrained[:80]!r}: write "true" or "false"')
-    required, preferred, group = (label(pod, key) for key in (SET_REQUIRED, SET_PREFERRED, SET_GROUP))
+    required, preferred, group = (pod_option(pod, key) for key in (SET_REQUIRED, SET_PREFERRED, SET_GROUP))
     is_free, layers = unconstrained.lower() in _TRUE, _layers(pod)
     if bool(required) + bool(preferred) + is_free > 1:
         raise BadInput(
@@ -155,7 +155,7 @@ def topology_key(pod: Pod) -> tuple[object, ...]:
         return ()
     keys = (*sorted(TOPOLOGY_KEYS), _INDEX_OFFSET)
     owner = pod.metadata.owner
-    values = (label(pod, key) for key in keys)
+    values = (pod_option(pod, key) for key in keys)
     place = _pod_set_name(pod), position_of(pod), job_index(pod)
     return *values, *place, _is_pinned_by_kueue(pod), owner and owner.kind
 
@@ -176,7 +176,7 @@ def first_index(pod: Object) -> int | None:
 
 
 def _pod_set_name(pod: Object) -> str:
-    return next(filter(None, (label(pod, key) for key in _POD_SET_KEYS)), "") or template_of(pod)
+    return next(filter(None, (pod_option(pod, key) for key in _POD_SET_KEYS)), "") or template_of(pod)
 
 
 def _is_pinned_by_kueue(pod: Pod) -> bool:
@@ -187,13 +187,13 @@ def _is_pinned_by_kueue(pod: Pod) -> bool:
     selector = pod.spec.node_selector
     if _ADMITTED_BY_KUEUE not in pod.metadata.annotations:
         return False
-    levels = [label(pod, key) for key in (SET_REQUIRED, SET_PREFERRED, SLICE_REQUIRED)]
-    in_layers = (key for key in selector if f'"{key}"' in label(pod, _SLICE_LAYERS))
+    levels = [pod_option(pod, key) for key in (SET_REQUIRED, SET_PREFERRED, SLICE_REQUIRED)]
+    in_layers = (key for key in selector if f'"{key}"' in pod_option(pod, _SLICE_LAYERS))
     return any(level in selector for level in (HOSTNAME, *levels, *in_layers))
 
 
 def _layers(pod: Pod) -> tuple[SliceLayer, ...]:
-    level, size, listed = (label(pod, key) for key in (SLICE_REQUIRED, _SLICE_SIZE, _SLICE_LAYERS))
+    level, size, listed = (pod_option(pod, key) for key in (SLICE_REQUIRED, _SLICE_SIZE, _SLICE_LAYERS))
     if listed and (level or size):
         raise BadInput(f"{_SLICE_LAYERS} takes the place of {SLICE_REQUIRED} and its size: keep one form")
     if listed:

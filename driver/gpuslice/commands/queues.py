@@ -12,8 +12,9 @@ from msgspec.structs import replace
 
 from gpuslice.api.errors import BadInput
 from gpuslice.api.gates import is_gated
+from gpuslice.api.meta import pod_option
 from gpuslice.api.names import QUEUE
-from gpuslice.api.pod_options import gang_of, pod_option
+from gpuslice.api.pod_options import gang_of
 from gpuslice.api.queue import BudgetStatus, GPUQueue, Standing, TurnReason
 from gpuslice.api.usage import NamespaceUsage, QueueSummary
 from gpuslice.cel.errors import suggestion

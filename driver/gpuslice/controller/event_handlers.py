@@ -12,9 +12,9 @@ from itertools import product
 from typing import Any
 
 from gpuslice.api.core import Namespace, Pod
-from gpuslice.api.meta import Object
+from gpuslice.api.meta import Object, pod_option
 from gpuslice.api.names import QUEUE, RANK_WEIGHTS, RESIZE
-from gpuslice.api.pod_options import GangApi, GangId, pod_option
+from gpuslice.api.pod_options import GangApi, GangId
 from gpuslice.api.policy import ResourceQuota
 from gpuslice.api.queue import GPUQueue
 from gpuslice.api.resource import DeviceClass, DeviceTaintRule, ResourceClaim, ResourceSlice

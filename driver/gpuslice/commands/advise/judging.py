@@ -5,9 +5,10 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 from gpuslice.accounting.pages import DAY, HOUR, OTHER
+from gpuslice.api.meta import pod_option
 from gpuslice.api.names import DRIVER, RANK_WEIGHTS, TOTAL_COMPUTE
 from gpuslice.api.owners import is_rolling_out
-from gpuslice.api.pod_options import gang_of, pod_option
+from gpuslice.api.pod_options import gang_of
 from gpuslice.api.resizing import Resize
 from gpuslice.api.share import ALL_COMPUTE
 from gpuslice.commands.advise.evidence import Evidence, evidence_of

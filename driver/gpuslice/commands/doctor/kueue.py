@@ -5,9 +5,8 @@ from collections.abc import AsyncIterator, Collection, Iterable, Iterator
 
 from gpuslice.api import core
 from gpuslice.api.gates import is_held_by_others
-from gpuslice.api.meta import Condition, Object, Struct
+from gpuslice.api.meta import Condition, Object, Struct, pod_option
 from gpuslice.api.names import SLICE_MEMORY
-from gpuslice.api.pod_options import pod_option
 from gpuslice.api.resource import Request
 from gpuslice.api.waiting import read_waiting
 from gpuslice.commands.diagnosis.reader import ClusterReader

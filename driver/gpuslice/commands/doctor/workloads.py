@@ -5,9 +5,8 @@ from collections.abc import AsyncIterator, Collection, Iterable, Iterator
 from http import HTTPStatus
 
 from gpuslice.api import core
-from gpuslice.api.meta import Struct, Taint
+from gpuslice.api.meta import Struct, Taint, pod_option
 from gpuslice.api.names import REBALANCE, TOTAL_CPU
-from gpuslice.api.pod_options import pod_option
 from gpuslice.api.ranks import cpu_request, cpu_resources, main_container
 from gpuslice.commands.diagnosis import objects
 from gpuslice.commands.diagnosis.reader import ClusterReader, needs_permission

@@ -5,8 +5,9 @@ from contextlib import suppress
 
 from gpuslice.api.core import Pod
 from gpuslice.api.errors import BadInput
+from gpuslice.api.meta import pod_option
 from gpuslice.api.names import RANK_WEIGHTS, REBALANCE
-from gpuslice.api.pod_options import GangId, gang_of, pod_option
+from gpuslice.api.pod_options import GangId, gang_of
 from gpuslice.api.resizing import Rebalance, read_rebalance, read_rebalance_result, read_weights
 from gpuslice.commands.resize.progress import UNANSWERED, Progress, State
 from gpuslice.kube.client import Client

@@ -2,8 +2,8 @@
 
 from msgspec.structs import replace
 
+from gpuslice.api.meta import pod_option
 from gpuslice.api.names import QUEUE
-from gpuslice.api.pod_options import pod_option
 from gpuslice.api.receipt import receipt_of
 from gpuslice.api.usage import Usage
 from gpuslice.commands.diagnosis.own_usage import is_current, queue_among

@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 
 from gpuslice.api.core import Pod
 from gpuslice.api.errors import BadInput
+from gpuslice.api.meta import pod_option
 from gpuslice.api.names import GANG_SCOPE
 from gpuslice.api.pod_options import (
     GangApi,
     GangId,
     PodOptions,
-    pod_option,
     read_pod_options,
     replica_gang,
     workload_gang,

@@ -14,8 +14,9 @@ from msgspec.structs import replace
 
 from gpuslice.api.core import Pod
 from gpuslice.api.errors import BadInput
+from gpuslice.api.meta import pod_option
 from gpuslice.api.names import RANK_WEIGHTS, REBALANCE, REBALANCED, TOTAL_COMPUTE
-from gpuslice.api.pod_options import GangId, gang_of, pod_option
+from gpuslice.api.pod_options import GangId, gang_of
 from gpuslice.api.ranks import Ranks, read_ranks
 from gpuslice.api.resizing import (
     MAX_MESSAGE_LENGTH,

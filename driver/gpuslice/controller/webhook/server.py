@@ -19,8 +19,8 @@ from aiohttp.typedefs import Handler
 from gpuslice.api.core import Pod
 from gpuslice.api.decode import convert, decode_json
 from gpuslice.api.errors import BadInput, GpusliceError
+from gpuslice.api.meta import pod_option
 from gpuslice.api.names import RANK_WEIGHTS
-from gpuslice.api.pod_options import pod_option
 from gpuslice.api.ranks import cpu_limit_warning
 from gpuslice.api.text import printable
 from gpuslice.controller.webhook.convert import Converter, Rewritten

@@ -11,9 +11,10 @@ from dataclasses import replace
 import msgspec
 
 from gpuslice.api.core import Pod
+from gpuslice.api.meta import pod_option
 from gpuslice.api.names import QUEUE
 from gpuslice.api.owners import is_rolling_out
-from gpuslice.api.pod_options import GangId, pod_option
+from gpuslice.api.pod_options import GangId
 from gpuslice.api.policy import PodDisruptionBudget
 from gpuslice.api.queue import GPUQueue
 from gpuslice.api.receipt import receipt_of

@@ -11,8 +11,9 @@ from msgspec.structs import replace
 
 from gpuslice.api import names
 from gpuslice.api.core import Pod, PodStatus
+from gpuslice.api.meta import pod_option
 from gpuslice.api.owners import deployment_of, is_movable, is_replaced
-from gpuslice.api.pod_options import PodOptions, has_gang_options, pod_option
+from gpuslice.api.pod_options import PodOptions, has_gang_options
 from gpuslice.api.receipt import receipt_of
 from gpuslice.api.resource import ClaimStatus, ResourceClaim
 from gpuslice.scheduling.cache.budgets import DisruptionBudgets

@@ -14,8 +14,9 @@ from typing import NamedTuple
 
 from gpuslice.api import names
 from gpuslice.api.core import Pod
+from gpuslice.api.meta import pod_option
 from gpuslice.api.owners import grace_period
-from gpuslice.api.pod_options import GangId, pod_option, same_pod_options
+from gpuslice.api.pod_options import GangId, same_pod_options
 from gpuslice.api.receipt import receipt_of
 from gpuslice.api.resource import ResourceClaim
 from gpuslice.api.stuck_pods import was_deleted_before_its_claim

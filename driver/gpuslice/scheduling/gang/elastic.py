@@ -8,9 +8,9 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from gpuslice.api.core import Pod
+from gpuslice.api.meta import pod_option
 from gpuslice.api.names import RANK_WEIGHTS
 from gpuslice.api.owners import is_rolling_out, revision_of
-from gpuslice.api.pod_options import pod_option
 from gpuslice.api.roles import Role, index_of, replica_name, role_of
 
 
