@@ -53,6 +53,25 @@ class Mount(Struct, frozen=True):
     container: str
 
 
+class Phase(enum.StrEnum):
+    RUNNING = "running"
+    SUSPENDING = "suspending"
+    SUSPENDED = "suspended"  # In this phase alone, the slice holds nothing on its GPU.
+    RESUMING = "resuming"
+
+
+class SliceActivity(Struct, frozen=True, kw_only=True):
+    """Says whether a slice is idle or suspended. Times are seconds before the reply."""
+
+    phase: Phase = Phase.RUNNING
+    in_phase_for: float = 0
+    idle_for: float = 0  # Since its last CUDA call or GPU work, or since it was added or resumed.
+    waiting_for: float | None = None  # Since a CUDA call began to wait for it to resume.
+    host_memory: int = 0  # The bytes of host memory that hold its GPU state, or about as many as would.
+    obstacle: str = ""  # An `api.suspension.Obstacle`, if it cannot be suspended.
+    message: str = ""  # That obstacle, or what a resume is waiting for, in words with the fix.
+
+
 class SliceUse(Struct, frozen=True, kw_only=True):
     slice: Slice
     memory: int  # Bytes in use, contexts included.
@@ -64,6 +83,7 @@ class SliceUse(Struct, frozen=True, kw_only=True):
     ungated: int = 0  # The percent of the GPU's time that it is using through something other than CUDA.
     video: int = 0  # Its percent of the video encoders' or decoders' time, whichever is more.
     pids: tuple[int, ...]  # Live processes that use the slice, as the agent's pid namespace numbers them.
+    activity: SliceActivity = SliceActivity()
 
 
 class Violation(enum.StrEnum):
@@ -92,6 +112,7 @@ class Status(Struct, frozen=True, kw_only=True):
     slices: tuple[SliceUse, ...] = ()
     findings: tuple[Finding, ...] = ()
     uptime: float = 0  # The seconds for which this agent has been counting GPU time.
+    changes: int = 0  # Differs whenever a slice's phase or obstacle has changed, or a call has begun to wait.
 
 
 class Lease(Struct, frozen=True, kw_only=True):
@@ -115,7 +136,16 @@ class Remove(Call, frozen=True, tag="remove"):
 
 
 class Report(Call, frozen=True, tag="report"):
-    pass
+    unless_changes: int | None = None  # The reply waits, for a few seconds at most, while `changes` is this.
+
+
+class Suspend(Call, frozen=True, tag="suspend"):
+    ids: tuple[SliceId, ...]
+    if_idle_for: float = 0
+
+
+class Resume(Call, frozen=True, tag="resume"):
+    ids: tuple[SliceId, ...]
 
 
 class Admit(Call, frozen=True, tag="admit"):
@@ -150,6 +180,29 @@ async def remove_slice(state_dir: Path, slice_id: str) -> None:
 async def status(state_dir: Path) -> Status:
     """Returns every slice with its use, and the last audit's findings. It is cheap enough to poll."""
     return (await _call(state_dir, Report())).status or Status()
+
+
+async def next_status(state_dir: Path, changes: int | None) -> Status:
+    """Returns the status as soon as its `changes` differs from this, or else after a few seconds."""
+    return (await _call(state_dir, Report(unless_changes=changes))).status or Status()
+
+
+async def suspend(state_dir: Path, slice_ids: tuple[str, ...], if_idle_for: float = 0) -> None:
+    """Begins to suspend one claim's slices, all or none, or raises `AgentRefused`. It is idempotent.
+
+    They are `SUSPENDING` when it returns, and then `SUSPENDED`, or `RUNNING` again with an obstacle. With
+    `if_idle_for`, they are also left running if they have made a call within so many seconds.
+    """
+    await _call(state_dir, Suspend(ids=slice_ids, if_idle_for=if_idle_for))
+
+
+async def resume(state_dir: Path, slice_ids: tuple[str, ...]) -> None:
+    """Begins to resume one claim's slices, for which the caller has reserved the room. It is idempotent.
+
+    They are `RESUMING` until the GPU is seen to have that room free and their state is back, however long
+    that takes, and then `RUNNING`.
+    """
+    await _call(state_dir, Resume(ids=slice_ids))
 
 
 async def admit(state_dir: Path, wanted: Admit) -> Lease:

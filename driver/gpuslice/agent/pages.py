@@ -45,6 +45,11 @@ class Word(enum.IntEnum):
     DEBT_AT = 15
     DEBT_RATE = 16
     MEASURED = 17
+    HOLD = 18
+    HELD = 19
+    LAST_CALL = 20
+    WAITING_SINCE = 21
+    OBSTACLES = 22
     SPARSE_TIME = 28
     SPARSE_WORK = 29
     SPARSE_GAPS = 30

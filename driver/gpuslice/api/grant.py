@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from gpuslice.api.meta import Condition, Struct
 from gpuslice.api.names import CONFIG_API_VERSION
 from gpuslice.api.resource import DeviceStatus, ResourceClaim, Result
+from gpuslice.api.suspension import Activity, Suspension
 
 GRANTED = "Granted"
 """The type of the controller's condition, which says whether `asked` was granted and, if not, why."""
@@ -42,7 +43,7 @@ class BusyTime(Struct, frozen=True, kw_only=True):
 
 
 class Grant(Struct, frozen=True, kw_only=True):
-    """The controller's permission for a slice to have a new size.
+    """The controller's permission for a slice to have a new size, or to be suspended or resumed.
 
     This is a stored format: add fields only with defaults.
     """
@@ -60,8 +61,15 @@ class Grant(Struct, frozen=True, kw_only=True):
     joint: bool = False
     """Whether it is undone if the grant for another of the claim's slices is refused."""
     measure: bool = False
-    """Whether the node is to keep `use` current, which is the only field that the node writes."""
+    """Whether the node is to keep `use` current. The node writes only that field and `activity`."""
     use: BusyTime | None = None
+    suspension: Suspension | None = None
+    """Why the slice is to be suspended in this generation, or None if it is to run."""
+    suspension_before: Suspension | None = None
+    """The same of what the node had before, which stays if it refuses this generation."""
+    watch_idle: float | None = None
+    """If set, the node keeps `activity` current, and calls the slice idle after this many seconds."""
+    activity: Activity | None = None
 
 
 class GrantStatus(Struct, frozen=True, kw_only=True):
@@ -87,6 +95,23 @@ class GrantStatus(Struct, frozen=True, kw_only=True):
     def in_force(self) -> SliceSize:
         """Returns the size that the node enforces, as far as the API shows."""
         return self.grant.figures if self.answer and self.answer.status == "True" else self.grant.before
+
+    @property
+    def suspended(self) -> Suspension | None:
+        """Returns the suspension, if the slice is certain to hold nothing on its GPU and is not resuming.
+
+        Only then is its room free, and its queue not charged. A node that gets no answer to a waiting call
+        may resume a slice by itself, and its `activity` then says so.
+        """
+        grant = self.grant
+        if self.pending:
+            return grant.suspension if grant.suspension_before and self._seen_suspended else None
+        applied = self.answer is not None and self.answer.status == "True"
+        return (grant.suspension if applied else grant.suspension_before) if self._seen_suspended else None
+
+    @property
+    def _seen_suspended(self) -> bool:
+        return self.grant.activity is not None and self.grant.activity.suspended
 
     @property
     def charged(self) -> SliceSize:

@@ -41,6 +41,7 @@ SLICE_CLASS = f"{DRIVER}/class"
 SLICE_CONTAINER = f"{DRIVER}/container"
 # On a ResourceClaim or a pod, as an annotation.
 RESIZE = f"{DRIVER}/resize"
+SUSPEND = f"{DRIVER}/suspend"
 # On a rank, as an annotation that the controller writes: what became of the last rebalancing.
 REBALANCED = f"{DRIVER}/rebalanced"
 # On a waiting pod, as annotations that the controller writes.

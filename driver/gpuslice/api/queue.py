@@ -23,6 +23,21 @@ class Budget(Struct, frozen=True, kw_only=True):
     period: Period
 
 
+class IdlePolicy(Struct, frozen=True, kw_only=True):
+    after: str
+    action: Literal["warn", "suspend", "evict"] = "warn"
+    oversubscription: float = 1
+    """The most memory that the queue's slices may have on a GPU, suspended or not, for the GPU's own."""
+    turn: str = ""
+    """How long a busy slice runs on an oversubscribed GPU before one that waits may take its room."""
+
+
+class ReclaimPolicy(Struct, frozen=True, kw_only=True):
+    action: Literal["evict", "suspend"] = "evict"
+    evict_after: str = ""
+    """How long a suspended borrower may wait for its room before it is evicted."""
+
+
 class QueueSpec(Struct, frozen=True, kw_only=True):
     namespaces: tuple[str, ...] = ()
     namespace_selector: LabelSelector | None = None
@@ -34,6 +49,8 @@ class QueueSpec(Struct, frozen=True, kw_only=True):
     min_run_time: str = ""
     max_run_time: str = ""
     budget: Budget | None = None
+    idle: IdlePolicy | None = None
+    reclaim: ReclaimPolicy | None = None
 
 
 class TurnReason(StrEnum):

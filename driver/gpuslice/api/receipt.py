@@ -50,6 +50,8 @@ class Receipt(Struct, frozen=True, kw_only=True):
     """Whether the pod has an owner and was created with no `nodeName`, which a bound pod no longer shows."""
     moved: bool = False
     """Whether the pod is the successor of one that was moved."""
+    shim: bool = False
+    """Whether even a whole GPU runs under the shim, so that its queue can see it idle and suspend it."""
 
 
 VERSION = 1

@@ -36,6 +36,9 @@ struct message {
 
 enum state { IDLE, WAITING, BUSY };
 
+/* What a process has that the driver cannot checkpoint. */
+enum obstacle { HAS_MANAGED_MEMORY = 1, HAS_SHARED_HANDLES = 2, HAS_NCCL_PEERS = 4 };
+
 /* One process's view of one slice. Times are nanoseconds of CLOCK_MONOTONIC. */
 struct page {
     /* Written by the agent. */
@@ -55,7 +58,14 @@ struct page {
     _Atomic uint64_t debt_at;     /* at this moment, */
     _Atomic uint64_t debt_rate;   /* and the millionths of time that are its due. 0 if it is to pay at no collective. */
     _Atomic uint64_t measured;    /* What NVML said we held, at the last audit. */
-    _Atomic uint64_t unused[10];
+    _Atomic uint64_t hold;         /* Unless 0, no new CUDA call may enter the driver. Each suspension has a new value. */
+
+    /* Written by the shim. */
+    _Atomic uint64_t held;          /* The value of `hold`, once new calls wait and our own threads have left the driver. */
+    _Atomic uint64_t last_call;     /* The latest CUDA call or work in flight, or the JOIN. 0 if it cannot hold calls. */
+    _Atomic uint64_t waiting_since; /* Since when a call has been held, which it tells by a RING; or 0. */
+    _Atomic uint64_t obstacles;     /* The bits of `enum obstacle`. */
+    _Atomic uint64_t unused[5];
 
     /* Written by the shim. Each is a total so far. */
     _Atomic uint64_t sparse_time; /* Busy time in which it launched short kernels, and they kept up; */

@@ -147,6 +147,59 @@ spec:
                     description: A week begins on Monday and a month on its first day, at 00:00 UTC.
                     type: string
                     enum: [week, month]
+              idle:
+                description: >-
+                  What happens to a slice or a whole GPU that makes no CUDA call. The default is the parent's,
+                  or nothing.
+                type: object
+                required: [after]
+                properties:
+                  after:
+                    description: How long it must have been idle, such as 30m.
+                    type: string
+                    maxLength: 80
+                    pattern: '^([0-9]{1,9}([.][0-9]{1,9})?[dhms]){1,4}$'
+                    x-kubernetes-validations:
+                    - rule: "self.matches('[1-9]')"
+                      message: after zero seconds every slice would be idle. Give a longer time
+                  action:
+                    description: Whether its pod is only warned, or is then suspended or evicted.
+                    type: string
+                    enum: [warn, suspend, evict]
+                    default: warn
+                  oversubscription:
+                    description: >-
+                      The most memory that the queue's slices may have on one GPU, suspended or not, as a
+                      multiple of the GPU's. The default is 1.
+                    type: number
+                    minimum: 1
+                    maximum: 16
+                  turn:
+                    description: >-
+                      How long a busy slice runs on an oversubscribed GPU before one that waits may take its
+                      room. The default is 5m.
+                    type: string
+                    maxLength: 80
+                    pattern: '^([0-9]{1,9}([.][0-9]{1,9})?[dhms]){1,4}$'
+                x-kubernetes-validations:
+                - rule: "self.action == 'suspend' || !(has(self.oversubscription) || has(self.turn))"
+                  message: only suspended slices can take turns. Set action to suspend, or leave out oversubscription and turn
+              reclaim:
+                description: >-
+                  What happens to the queue's borrowed work when another queue takes the GPUs back. The default
+                  is the parent's, or eviction.
+                type: object
+                properties:
+                  action:
+                    type: string
+                    enum: [evict, suspend]
+                    default: evict
+                  evictAfter:
+                    description: >-
+                      How long a suspended borrower may wait for its room before it is evicted. The default is 1h.
+                    type: string
+                    maxLength: 80
+                    pattern: '^([0-9]{1,9}([.][0-9]{1,9})?[dhms]){1,4}$'
           status:
             type: object
             properties:
