@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from gpuslice.api.meta import Condition, Struct
 from gpuslice.api.names import CONFIG_API_VERSION
 from gpuslice.api.resource import DeviceStatus, ResourceClaim, Result
-from gpuslice.api.suspension import Activity, Suspension
+from gpuslice.api.suspension import WAKE_DELAYS, Activity, IdleWarning, Suspension
 
 GRANTED = "Granted"
 """The type of the controller's condition, which says whether `asked` was granted and, if not, why."""
@@ -21,6 +21,11 @@ APPLIED = "Applied"
 """The type of the node's condition.
 
 Its `observedGeneration` is the grant's generation, and it is never changed for that generation.
+"""
+SUSPENSION_GRANTED = "SuspensionGranted"
+"""The type of the controller's condition that answers `suspend_asked`, or says why a wake waits.
+
+It is apart from `Granted`, since a resize and a wake may wait at once. Its reason is a `SuspensionReason`.
 """
 
 _KIND = "SliceGrant"
@@ -45,6 +50,7 @@ class BusyTime(Struct, frozen=True, kw_only=True):
 class Grant(Struct, frozen=True, kw_only=True):
     """The controller's permission for a slice to have a new size, or to be suspended or resumed.
 
+    One generation changes the size or the suspension, never both, and a suspended slice is not resized.
     This is a stored format: add fields only with defaults.
     """
 
@@ -70,6 +76,11 @@ class Grant(Struct, frozen=True, kw_only=True):
     watch_idle: float | None = None
     """If set, the node keeps `activity` current, and calls the slice idle after this many seconds."""
     activity: Activity | None = None
+    suspend_asked: str = ""
+    """The request to suspend or resume that the controller has last answered."""
+    suspend_seen: tuple[str, str] = ("", "")
+    """As `seen`, for those requests."""
+    warning: IdleWarning | None = None
 
 
 class GrantStatus(Struct, frozen=True, kw_only=True):
@@ -108,6 +119,13 @@ class GrantStatus(Struct, frozen=True, kw_only=True):
             return grant.suspension if grant.suspension_before and self._seen_suspended else None
         applied = self.answer is not None and self.answer.status == "True"
         return (grant.suspension if applied else grant.suspension_before) if self._seen_suspended else None
+
+    @property
+    def wake_delay(self) -> Condition | None:
+        """Returns the condition by which the controller keeps the slice suspended in this generation."""
+        said = self.condition(SUSPENSION_GRANTED)
+        current = said is not None and said.observed_generation == self.grant.generation
+        return said if said and current and said.reason in WAKE_DELAYS else None
 
     @property
     def _seen_suspended(self) -> bool:

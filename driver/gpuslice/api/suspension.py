@@ -40,6 +40,43 @@ class Suspension(Struct, frozen=True, kw_only=True):
     """When the controller decided on it, in seconds since the epoch."""
 
 
+class IdleWarning(Struct, frozen=True, kw_only=True):
+    """What the pod of an idle slice has been told. The controller does nothing that it has not announced."""
+
+    idle_since: int
+    """The slice's `idle_since`. A later CUDA call voids the warning."""
+    action: str
+    """The queue's `idle.action`."""
+    due: int
+    """The earliest time of the action, in seconds since the epoch."""
+
+
+class SuspensionReason(StrEnum):
+    """Lists the reasons of the controller's condition `SuspensionGranted`. Only the first is true."""
+
+    GRANTED = "Granted"
+    REFUSED = "Refused"
+    """The request is malformed, or the slice cannot be suspended. It is not tried again."""
+    WAITING_FOR_NODE = "WaitingForNode"
+    """The node has yet to say whether the slice can be suspended."""
+    WAITING_FOR_ROOM = "WaitingForRoom"
+    OVER_QUOTA = "OverQuota"
+    HELD = "Held"
+
+
+WAKE_DELAYS = (SuspensionReason.WAITING_FOR_ROOM, SuspensionReason.OVER_QUOTA, SuspensionReason.HELD)
+
+
+class AppliedReason(StrEnum):
+    """Lists the reasons of the node's `Applied` for a suspension. It may also refuse with an `Obstacle`."""
+
+    SUSPENDED = "Suspended"
+    RESUMED = "Resumed"
+    NOT_IDLE = "NotIdle"
+    """The cause was `Idle`, and the slice has made a CUDA call since."""
+    NODE_TROUBLE = "NodeTrouble"
+
+
 class Obstacle(StrEnum):
     """Lists the reasons for which a slice cannot be suspended."""
 

@@ -48,6 +48,9 @@ class Reason(StrEnum):
     MAX_RUN_TIME = "MaxRunTimeExceeded"
     GANG_SHRUNK = "GangShrunk"
     MOVED = "Moved"
+    IDLE_EVICTED = "EvictedIdle"
+    DISPLACED = "Displaced"
+    SUSPENDED_TOO_LONG = "SuspendedTooLong"
     GPU_FAILED = "EvictedFromFailedGPU"
     GANG_BROKEN = "GangLostMember"
     GANG_TIMED_OUT = "GangTimedOut"
@@ -56,6 +59,12 @@ class Reason(StrEnum):
     EVICTION_PENDING = "EvictionPending"
     MAX_RUN_TIME_NEAR = "MaxRunTimeNear"
     JOB_DEADLINE = "JobDeadlineNear"
+    # A slice is idle, or is suspended or resumed.
+    IDLE = "GpuIdle"
+    SUSPENDED = "SliceSuspended"
+    RESUMED = "SliceResumed"
+    SUSPEND_REFUSED = "SuspendRefused"
+    RESUME_WAITS = "ResumeWaiting"
     # A GPUQueue has spent its budget, or has it again.
     BUDGET_SPENT = "BudgetSpent"
     BUDGET_RENEWED = "BudgetRenewed"
