@@ -70,6 +70,8 @@ class SliceActivity(Struct, frozen=True, kw_only=True):
     host_memory: int = 0  # The bytes of host memory that hold its GPU state, or about as many as would.
     obstacle: str = ""  # An `api.suspension.Obstacle`, if it cannot be suspended.
     message: str = ""  # That obstacle, or what a resume is waiting for, in words with the fix.
+    # The driver's round trip is under way, so `obstacle` will change within seconds. Do not pass it on yet.
+    pending: bool = False
 
 
 class SliceUse(Struct, frozen=True, kw_only=True):
@@ -137,6 +139,7 @@ class Remove(Call, frozen=True, tag="remove"):
 
 class Report(Call, frozen=True, tag="report"):
     unless_changes: int | None = None  # The reply waits, for a few seconds at most, while `changes` is this.
+    watched: tuple[tuple[SliceId, ...], ...] | None = None
 
 
 class Suspend(Call, frozen=True, tag="suspend"):
@@ -182,9 +185,15 @@ async def status(state_dir: Path) -> Status:
     return (await _call(state_dir, Report())).status or Status()
 
 
-async def next_status(state_dir: Path, changes: int | None) -> Status:
-    """Returns the status as soon as its `changes` differs from this, or else after a few seconds."""
-    return (await _call(state_dir, Report(unless_changes=changes))).status or Status()
+async def next_status(
+    state_dir: Path, changes: int | None, watched: tuple[tuple[str, ...], ...] | None = None
+) -> Status:
+    """Returns the status as soon as its `changes` differs from this, or else after a few seconds.
+
+    `watched` has the slices of each claim that may be suspended, in place of those given before. Only they
+    are examined for obstacles, and the first of them starts the driver's round trip.
+    """
+    return (await _call(state_dir, Report(unless_changes=changes, watched=watched))).status or Status()
 
 
 async def suspend(state_dir: Path, slice_ids: tuple[str, ...], if_idle_for: float = 0) -> None:
