@@ -50,7 +50,7 @@ class BusyTime(Struct, frozen=True, kw_only=True):
 class Grant(Struct, frozen=True, kw_only=True):
     """The controller's permission for a slice to have a new size, or to be suspended or resumed.
 
-    One generation changes the size or the suspension, never both, and a suspended slice is not resized.
+    One generation changes the size or the suspension, never both.
     This is a stored format: add fields only with defaults.
     """
 
@@ -80,7 +80,11 @@ class Grant(Struct, frozen=True, kw_only=True):
     """The request to suspend or resume that the controller has last answered."""
     suspend_seen: tuple[str, str] = ("", "")
     """As `seen`, for those requests."""
+    resume_asked_at: float | None = None
+    """When its owner asked for it to resume, while that request waits."""
     warning: IdleWarning | None = None
+    owned_since: float | None = None
+    """When it got room again after it had lost its right to any. Its age on the GPU counts from then."""
 
 
 class GrantStatus(Struct, frozen=True, kw_only=True):
