@@ -25,8 +25,9 @@ def inject(
         typer.Argument(
             metavar="FAULT",
             help=(
-                "The fault: xid=NUMBER, ecc, ecc-corrected, lost, hang, exclusive or prohibited. Give "
-                "recover to clear it."
+                "The fault: xid=NUMBER, ecc, ecc-corrected, lost, hang, exclusive or prohibited; or for "
+                "suspension, call-hang, checkpoint-hang, checkpoint-fail, checkpoint-break, restore-hang, "
+                "restore-fail, restore-corrupt, slow-init or full-image. Give recover to clear it."
             ),
         ),
     ],

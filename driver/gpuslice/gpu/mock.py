@@ -8,6 +8,7 @@ busy.
 import ctypes
 import fcntl
 import os
+import struct
 import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -18,7 +19,7 @@ from msgspec.structs import astuple
 from gpuslice import files
 from gpuslice.api.errors import GpusliceError
 from gpuslice.gpu.mock_files import FACTS, FORMAT, library, read_head
-from gpuslice.gpu.mock_spec import CUDA_VERSION, DRIVER_VERSION, Costs, MigInstance, MockGpu, parse
+from gpuslice.gpu.mock_spec import Costs, MigInstance, MockGpu, parse
 
 LIBRARIES = ("libcuda.so.1", "libnvidia-ml.so.1")
 DEFAULT_STATE = Path("/run/gpuslice-mock")
@@ -26,6 +27,9 @@ STATE_VARIABLE = "GPUSLICE_MOCK_STATE"
 TAG_VARIABLE = "GPUSLICE_MOCK_TAG"  # a process's name in the record; by default, its host name
 
 FILE_SIZE = 40 << 20
+# `struct checkpoint_costs` in native/mock/device.h, which are the last fields of `Costs`.
+_CHECKPOINT_FIELDS = 3
+_CHECKPOINT_COSTS_AT = FILE_SIZE - 2048
 _NVML_ARCHITECTURES = {"Turing": 6, "Ampere": 7, "Ada": 8, "Hopper": 9}
 
 
@@ -55,6 +59,7 @@ def create(state: Path, spec: str, *, seed: str = "", costs: Costs | None = None
                 if read_head(state / name) != facts:
                     _write_device(state / name, facts)
             for gpu in gpus:
+                _write_checkpoint_costs(state / _file_name(gpu, None), costs or gpu.profile.costs)
                 _write_sysfs(sysfs(state), gpu)
     except OSError as error:
         raise GpusliceError(
@@ -95,12 +100,12 @@ def _facts(gpu: MockGpu, instance: MigInstance | None, costs: Costs) -> bytes:
         boot.bytes,
         uuid.UUID((instance or gpu).uuid[4:]).bytes,
         (profile.product_name + (f" MIG {instance.profile}" if instance else "")).encode(),
-        DRIVER_VERSION.encode(),
+        gpu.driver_version.encode(),
         instance.memory if instance else profile.memory,
         0 if instance else profile.reserved,
         profile.context_cost * (instance.slices if instance else 7) // 7 >> 21 << 21,
-        *astuple(costs),
-        CUDA_VERSION,
+        *astuple(costs)[:-_CHECKPOINT_FIELDS],
+        gpu.cuda_version,
         gpu.index,
         *profile.compute_capability,
         _NVML_ARCHITECTURES[profile.architecture],
@@ -123,6 +128,13 @@ def _write_device(path: Path, facts: bytes) -> None:
     with files.replacing(path, mode=0o666) as file:  # as NVIDIA's device nodes are
         file.write(facts)
         file.truncate(FILE_SIZE)  # sparse
+
+
+def _write_checkpoint_costs(path: Path, costs: Costs) -> None:
+    """Writes in place, so that a GPU which an earlier release made gains them and keeps its clients."""
+    with path.open("r+b") as file:
+        file.seek(_CHECKPOINT_COSTS_AT)
+        file.write(struct.pack(f"={_CHECKPOINT_FIELDS}Q", *astuple(costs)[-_CHECKPOINT_FIELDS:]))
 
 
 def _write_sysfs(root: Path, gpu: MockGpu) -> None:

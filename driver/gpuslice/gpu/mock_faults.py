@@ -1,4 +1,4 @@
-"""Injects faults into a mock GPU, and clears them. Only NVML notices: CUDA programs on it run on."""
+"""Injects faults into a mock GPU, and clears them. Only NVML and the checkpoint calls notice them."""
 
 import fcntl
 import os
@@ -10,10 +10,25 @@ from pathlib import Path
 from gpuslice.api.errors import BadInput, GpusliceError
 from gpuslice.gpu import mock
 
-FAULTS = "xid=NUMBER, ecc, ecc-corrected, lost, hang, exclusive, prohibited or recover"
+# Each is a bit of one word, in this order.
+_CHECKPOINT_FAULTS = (
+    "call-hang",
+    "checkpoint-hang",
+    "checkpoint-fail",
+    "checkpoint-break",
+    "restore-hang",
+    "restore-fail",
+    "restore-corrupt",
+    "slow-init",
+    "full-image",
+)
+FAULTS = (
+    f"xid=NUMBER, ecc, ecc-corrected, lost, hang, exclusive, prohibited, {', '.join(_CHECKPOINT_FAULTS)} "
+    "or recover"
+)
 
-# `struct faults` in native/mock/nvml_health.c: these counters, a ring of events, the compute mode, and
-# the GPU instance of each event.
+# `struct faults` in native/mock/device.h: these counters, a ring of events, the compute mode, the GPU
+# instance of each event, and the faults of the checkpoint calls.
 _AT = mock.FILE_SIZE - 4096
 _COUNTERS = struct.Struct("=6I")
 _EVENT = struct.Struct("=2I")
@@ -21,6 +36,7 @@ _WORD = struct.Struct("=I")
 _KEPT_EVENTS = 64
 _MODE_AT = _AT + _COUNTERS.size + _KEPT_EVENTS * _EVENT.size
 _INSTANCES_AT = _MODE_AT + _WORD.size
+_CHECKPOINT_AT = _INSTANCES_AT + _KEPT_EVENTS * _WORD.size
 _COMPUTE_MODES = {"recover": 0, "prohibited": 2, "exclusive": 3}
 _CORRECTED_ECC, _UNCORRECTED_ECC, _XID = 1, 2, 8
 _RESET = 1
@@ -62,6 +78,10 @@ def inject(state: Path, index: int, fault: str, gpu_instance: int | None = None)
                 counters.events += 1
             if fault in _COMPUTE_MODES:
                 os.pwrite(file.fileno(), _WORD.pack(_COMPUTE_MODES[fault]), _MODE_AT)
+            if fault in _CHECKPOINT_FAULTS or fault == "recover":
+                (bits,) = _WORD.unpack(os.pread(file.fileno(), _WORD.size, _CHECKPOINT_AT))
+                bits = 0 if fault == "recover" else bits | 1 << _CHECKPOINT_FAULTS.index(fault)
+                os.pwrite(file.fileno(), _WORD.pack(bits), _CHECKPOINT_AT)
             os.pwrite(file.fileno(), _COUNTERS.pack(*vars(counters).values()), _AT)
     except (FileNotFoundError, NotADirectoryError):
         there = ", ".join(sorted(each.name for each in state.glob("gpu-*") if "-mig-" not in each.name))
@@ -92,6 +112,6 @@ def _apply(fault: str, counters: _Counters) -> tuple[int, int] | None:
         case "recover":
             counters.lost = counters.hung = counters.recovery_action = 0
             counters.corrected = counters.uncorrected = 0
-        case _ if fault not in _COMPUTE_MODES:
+        case _ if fault not in (*_COMPUTE_MODES, *_CHECKPOINT_FAULTS):
             raise BadInput(f"{fault[:80]!r} is not a fault: write {FAULTS}")
     return None

@@ -12,6 +12,9 @@ DRIVER_VERSION = "620.70.05"
 CUDA_VERSION = 13050
 MOST_GPUS = 16
 
+# The drivers that a spec may name after an @, with their CUDA versions. Checkpoints came with 570.
+_OLDER_DRIVERS = {"565": ("565.57.01", 12070), "570": ("570.86.15", 12080)}
+
 # A MIG profile's name, and how many of the card's 7 compute and 8 memory slices it takes.
 _MIG_80GB = {
     "1g.10gb": (1, 1),
@@ -29,7 +32,7 @@ class Costs(Struct, frozen=True):
     """Says what the driver and the card take for each thing. These are estimates, for calibration to replace.
 
     Times are in nanoseconds, rates in bytes a second and sizes in bytes. The order is that of `struct costs`
-    in native/mock/device.h.
+    and then `struct checkpoint_costs` in native/mock/device.h.
     """
 
     launch: int = 2_500  # of the calling thread's time, as are the next two
@@ -48,6 +51,9 @@ class Costs(Struct, frozen=True):
     sample_delay: int = 50_000_000
     kernel_code: int = 48 << 10
     graph_node: int = 4 << 10
+    checkpoint_latency: int = 10_000_000  # of a checkpoint or a restore, besides its copy
+    checkpoint_rate: int = 6 * 10**9
+    restore_rate: int = 6 * 10**9
 
 
 class Profile(Struct, frozen=True):
@@ -116,6 +122,8 @@ class MockGpu(Struct, frozen=True):
     profile: Profile
     nvlink_peer: int | None = None
     instances: tuple[MigInstance, ...] = ()
+    driver_version: str = DRIVER_VERSION
+    cuda_version: int = CUDA_VERSION
 
     @property
     def numa_node(self) -> int:
@@ -141,9 +149,14 @@ class MockGpu(Struct, frozen=True):
 def parse(spec: str, seed: str = "") -> tuple[MockGpu, ...]:
     """Returns the cards of `2xA100,2xL4`, or with MIG instances, `A100:3g.40gb+2g.20gb,T4`.
 
-    UUIDs follow from `seed` and position, so give each node a seed of its own, such as its name.
+    `2xA100@565` has an older driver. UUIDs follow from `seed` and position, so give each node a seed of
+    its own, such as its name.
     """
-    cards = [card for group in spec.split(",") for card in _parse_group(group.strip())]
+    groups, at, older = spec.partition("@")
+    driver = _OLDER_DRIVERS.get(older.strip()) if at else (DRIVER_VERSION, CUDA_VERSION)
+    if driver is None:
+        raise BadInput(f"mock GPUs {spec[:80]!r}: no such driver; end with @{' or @'.join(_OLDER_DRIVERS)}")
+    cards = [card for group in groups.split(",") for card in _parse_group(group.strip())]
     if len(cards) > MOST_GPUS:
         raise BadInput(f"mock GPUs {spec[:80]!r}: that is {len(cards)} GPUs; a node has {MOST_GPUS} at most")
     gpus = []
@@ -160,7 +173,9 @@ def parse(spec: str, seed: str = "") -> tuple[MockGpu, ...]:
             )
             for position, name in enumerate(partition)
         )
-        gpus.append(MockGpu(index, _uuid("GPU", seed, index), profile, peer if bridged else None, instances))
+        gpus.append(
+            MockGpu(index, _uuid("GPU", seed, index), profile, peer if bridged else None, instances, *driver)
+        )
     return tuple(gpus)
 
 

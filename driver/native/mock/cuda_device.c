@@ -5,27 +5,46 @@
 #include <stdlib.h>
 #include <string.h>
 
+enum { NEWEST_VERSION = 13050 }; /* as CUDA_VERSION in gpu/mock_spec.py */
+#define SLOW_INIT_TAKES (2700 * MS)
+
 pthread_mutex_t driver_mutex = PTHREAD_MUTEX_INITIALIZER;
 __thread bool in_callback;
 __thread uint64_t busy_until;
-bool launches_block;
+bool launches_block, driver_started, driver_forked;
+int calls_under_way;
 struct object *newest[KINDS];
 
 static struct device *devices[MOST_DEVICES];
 static int device_count;
-static bool started, forked;
+static bool calls_block;
+static pthread_cond_t unblocked = PTHREAD_COND_INITIALIZER;
 /* Destroyed objects wait in line to be reused, so that a stale handle stays recognisable for a while. */
 static struct { struct object *first, *last; int count; } spare[KINDS];
 
-CUresult driver_enter(void) {
-    REQUIRE(started && !forked, NOT_INITIALIZED);
-    REQUIRE(!in_callback, NOT_PERMITTED);
+void driver_block_calls(bool on) {
     pthread_mutex_lock(&driver_mutex);
+    calls_block = on;
+    pthread_cond_broadcast(&unblocked);
+    pthread_mutex_unlock(&driver_mutex);
+}
+
+static void await_entry(void) {
+    pthread_mutex_lock(&driver_mutex);
+    while (calls_block && !in_callback) pthread_cond_wait(&unblocked, &driver_mutex);
+}
+
+CUresult driver_enter(void) {
+    REQUIRE(driver_started && !driver_forked, NOT_INITIALIZED);
+    REQUIRE(!in_callback, NOT_PERMITTED);
+    await_entry();
+    calls_under_way++;
     return SUCCESS;
 }
 
 void driver_leave(CUresult *refusal) {
     if (*refusal) return;
+    calls_under_way--;
     pthread_mutex_unlock(&driver_mutex);
     while (busy_until && now_ns() < busy_until) continue;
     busy_until = 0;
@@ -100,20 +119,39 @@ static void find_devices(void) {
     free(names);
 }
 
-static void note_fork(void) { forked = true; }
+static void note_fork(void) { driver_forked = true; }
+
+static void start(void) {
+    bool slow = false;
+    for (int ordinal = 0; ordinal < device_count; ordinal++) slow |= device_faults(devices[ordinal]).checkpoint & SLOW_INIT;
+    if (slow) sleep_for(SLOW_INIT_TAKES);
+    pthread_atfork(NULL, NULL, note_fork);
+    restorer_start(devices[0]);
+    driver_started = true;
+}
+
+int driver_version(void) {
+    static int version;
+    if (driver_started) return devices[0]->gpu->facts.cuda_version;
+    pthread_mutex_lock(&driver_mutex);
+    struct device *found[MOST_DEVICES];
+    for (int left = version || driver_started ? 0 : device_scan(found, 0); left--; device_close(found[left]))
+        version = found[left]->gpu->facts.cuda_version;
+    pthread_mutex_unlock(&driver_mutex);
+    return version ?: NEWEST_VERSION;
+}
 
 API(cuInit, , 2000, unsigned flags) {
-    REQUIRE(!forked, NOT_INITIALIZED);
+    REQUIRE(!driver_forked, NOT_INITIALIZED);
     REQUIRE(!flags, INVALID_VALUE);
-    pthread_mutex_lock(&driver_mutex);
-    if (!started) {
+    await_entry();
+    if (!driver_started) {
         find_devices();
         launches_block = !strcmp(getenv("CUDA_LAUNCH_BLOCKING") ?: "", "1");
-        started = device_count;
-        if (started) pthread_atfork(NULL, NULL, note_fork);
+        if (device_count) start();
     }
     pthread_mutex_unlock(&driver_mutex);
-    return started ? SUCCESS : NO_DEVICE;
+    return driver_started ? SUCCESS : NO_DEVICE;
 }
 
 CUresult device_at(int ordinal, struct device **device) {

@@ -3,7 +3,7 @@
 
 #include <string.h>
 
-enum { VERSION = 13050 /* as CUDA_VERSION in gpu/mock_spec.py */, PER_THREAD_FLAG = 2 };
+enum { PER_THREAD_FLAG = 2 };
 enum { FOUND, NO_SUCH_SYMBOL, VERSION_TOO_LOW };
 
 extern struct offer __start_offers[] __attribute__((visibility("hidden")));
@@ -11,11 +11,11 @@ extern struct offer __stop_offers[] __attribute__((visibility("hidden")));
 
 /* The newest ABI that is no newer than `version`; its per-thread twin if that is asked for and there is one. */
 API(cuGetProcAddress, _v2, 12000, const char *name, void **function, int version, uint64_t flags, int *status) {
-    REQUIRE(name && function && version <= VERSION && flags <= PER_THREAD_FLAG, INVALID_VALUE);
+    REQUIRE(name && function && version <= driver_version() && flags <= PER_THREAD_FLAG, INVALID_VALUE);
     const struct offer *best = NULL;
     bool known = false;
     for (const struct offer *offer = __start_offers; offer < __stop_offers; offer++) {
-        if (strcmp(offer->name, name)) continue;
+        if (strcmp(offer->name, name) || offer->version > driver_version()) continue;
         known = true;
         if (offer->version > version || (offer->per_thread && flags != PER_THREAD_FLAG)) continue;
         if (!best || 2 * offer->version + offer->per_thread > 2 * best->version + best->per_thread) best = offer;
@@ -35,7 +35,7 @@ API(cuGetExportTable, , 3000, const void **table, const void *uuid) { return NOT
 
 API(cuDriverGetVersion, , 2020, int *version) {
     REQUIRE(version, INVALID_VALUE);
-    *version = VERSION;
+    *version = driver_version();
     return SUCCESS;
 }
 

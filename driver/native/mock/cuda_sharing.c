@@ -29,6 +29,8 @@ struct lingering {
     uint64_t size;
 };
 
+static int lingering_count;
+
 /* Differs between processes whatever their pid namespaces. */
 static uint64_t process_mark(void) {
     static uint64_t mark;
@@ -69,15 +71,19 @@ static void *give_back(void *argument) {
     close(memory->file);
     if (memory->device) device_give(memory->device, memory->size);
     free(memory);
+    __atomic_sub_fetch(&lingering_count, 1, __ATOMIC_RELEASE);
     return NULL;
 }
 
 void share_end(int file, struct device *device, uint64_t size) {
     struct lingering *memory = malloc(sizeof *memory);
     *memory = (struct lingering){file, device, size};
+    __atomic_add_fetch(&lingering_count, 1, __ATOMIC_RELAXED);
     if (flock(file, LOCK_EX | LOCK_NB)) thread_start(give_back, memory);
     else give_back(memory);
 }
+
+bool shares_lingering(void) { return __atomic_load_n(&lingering_count, __ATOMIC_ACQUIRE); }
 
 static CUresult export(struct exported *exported, uintptr_t address, enum source source) {
     ENTER;
@@ -86,6 +92,7 @@ static CUresult export(struct exported *exported, uintptr_t address, enum source
     REQUIRE(exported && allocation && allocation->source == source, INVALID_VALUE);
     if (allocation->ordinal >= 0) TRY(device_at(allocation->ordinal, &device));
     *exported = description(device, allocation->size);
+    allocation->exported = true;
     return SUCCESS;
 }
 

@@ -56,7 +56,13 @@ bool mapping_ordinal(uintptr_t address, int *ordinal) {
     return mapping && !location_ordinal(mapping->physical->properties.location, ordinal);
 }
 
+bool physical_shared(void) {
+    EACH(struct physical, physical, PHYSICAL) if (physical->file >= 0 || physical->hold >= 0) return true;
+    return false;
+}
+
 API(cuMemGetAllocationGranularity, , 10020, size_t *granularity, const struct properties *properties, int option) {
+    ENTER;
     REQUIRE(granularity && properties, INVALID_VALUE);
     *granularity = PAGE;
     return SUCCESS;

@@ -47,6 +47,11 @@ void futex_wait(uint32_t *word, uint32_t seen, uint64_t until) {
 
 void futex_wake(uint32_t *word) { syscall(SYS_futex, word, FUTEX_WAKE, INT_MAX, NULL, NULL, 0); }
 
+void sleep_for(uint64_t nanoseconds) {
+    uint32_t never = 0;
+    for (uint64_t until = now_ns() + nanoseconds; now_ns() < until;) futex_wait(&never, 0, until);
+}
+
 /* A ticket has two bytes. The first, locked by open file, shows life. The second, locked by process, makes the
  * kernel translate the holder's pid for whoever asks; that kind is lost if the process closes any copy of the
  * file, so it cannot show life too. */
@@ -54,9 +59,20 @@ static struct flock byte_of(uint32_t ticket, int which) {
     return (struct flock){.l_type = F_WRLCK, .l_start = 2 * (off_t)ticket + which, .l_len = 1};
 }
 
-static bool alive(struct device *device, uint32_t ticket) {
+bool device_alive(struct device *device, uint32_t ticket) {
     struct flock byte = byte_of(ticket, 0);
     return ticket == device->ticket || fcntl(device->map_fd, F_OFD_GETLK, &byte) || byte.l_type != F_UNLCK;
+}
+
+void device_show_pid(struct device *device) {
+    struct flock byte = byte_of(device->ticket, 1);
+    fcntl(device->ticket_fd, F_SETLK, &byte);
+}
+
+/* The holder's pid as this process sees it (0 if it cannot), or `otherwise` if the holder has lost that lock. */
+static int pid_of(struct device *device, uint32_t ticket, int otherwise) {
+    struct flock byte = byte_of(ticket, 1);
+    return !fcntl(device->map_fd, F_OFD_GETLK, &byte) && byte.l_type != F_UNLCK ? byte.l_pid : otherwise;
 }
 
 /* On a descriptor of its own, because a mapping keeps its file open, also in a forked child. */
@@ -153,7 +169,7 @@ static void lock(struct device *device) {
     if (swap(word, 0, device->ticket)) return;
     for (;;) {
         uint32_t seen = __atomic_load_n(word, __ATOMIC_RELAXED);
-        if (!seen || !alive(device, seen & ~CONTENDED)) {
+        if (!seen || !device_alive(device, seen & ~CONTENDED)) {
             if (swap(word, seen, device->ticket | CONTENDED)) return;
         } else if (swap(word, seen, seen | CONTENDED)) {
             futex_wait(word, seen | CONTENDED, now_ns() + SWEEP_EVERY);
@@ -180,7 +196,7 @@ static void sweep(struct device *device) {
     struct gpu *gpu = device->gpu;
     for (struct client *client = gpu->clients; client < gpu->clients + MOST_CLIENTS; client++) {
         uint32_t ticket = __atomic_load_n(&client->ticket, __ATOMIC_RELAXED);
-        if (!ticket || alive(device, ticket)) continue;
+        if (!ticket || device_alive(device, ticket)) continue;
         lock(device);
         if (client->ticket == ticket) {
             for (uint32_t queue = 0; queue < gpu->timeline.used_queues; queue++)
@@ -208,8 +224,7 @@ static bool attach(struct device *device) {
     const char *tag = getenv("GPUSLICE_MOCK_TAG");
     if (tag) snprintf(me.tag, sizeof me.tag, "%s", tag);
     else gethostname(me.tag, sizeof me.tag - 1);
-    struct flock byte = byte_of(device->ticket, 1);
-    fcntl(device->ticket_fd, F_SETLK, &byte);
+    device_show_pid(device);
 
     device_enter(device, true);
     for (int i = 0; i < MOST_CLIENTS && !device->client; i++) {
@@ -273,8 +288,7 @@ int device_clients(struct device *device, struct sighting seen[MOST_CLIENTS]) {
         if (!client->ticket) continue;
         struct sighting one = gpu->sightings[client->serial % MOST_SIGHTINGS];
         if (one.serial != client->serial) one = (struct sighting){.serial = client->serial};
-        struct flock byte = byte_of(client->ticket, 1);
-        if (!fcntl(device->map_fd, F_OFD_GETLK, &byte) && byte.l_type != F_UNLCK) one.pid = byte.l_pid;
+        one.pid = pid_of(device, client->ticket, one.pid);
         one.memory = client->memory;
         one.alive = true;
         seen[count++] = one;
@@ -286,6 +300,49 @@ uint64_t device_graphics_memory(struct device *device, uint32_t serial) {
     for (struct client *client = device->gpu->clients; client < device->gpu->clients + MOST_CLIENTS; client++)
         if (client->serial == serial) return client->graphics_memory;
     return 0;
+}
+
+struct faults device_faults(const struct device *device) {
+    struct faults faults;
+    return pread(device->map_fd, &faults, sizeof faults, FAULTS_AT) == sizeof faults ? faults : (struct faults){0};
+}
+
+struct checkpoint_costs device_checkpoint_costs(const struct device *device) {
+    struct checkpoint_costs costs;
+    bool known = pread(device->map_fd, &costs, sizeof costs, CHECKPOINT_COSTS_AT) == sizeof costs;
+    return known ? costs : (struct checkpoint_costs){0};
+}
+
+/* The number in "pid:[4026531836]". Not by stat, which old images' glibc does not export. */
+static uint64_t pid_namespace(void) {
+    char link[32] = "";
+    return readlink("/proc/self/ns/pid", link, sizeof link - 1) > 5 ? strtol(link + 5, NULL, 10) : 0;
+}
+
+struct mailbox *device_add_mailbox(struct device *device) {
+    struct mailbox ours = {.ticket = device->ticket, .pid_namespace = pid_namespace(), .pid = getpid()};
+    device_show_pid(device);
+    for (int i = 0; i < MOST_MAILBOXES; i++) {
+        struct mailbox *mailbox = &device->gpu->mailboxes[i];
+        uint32_t ticket = __atomic_load_n(&mailbox->ticket, __ATOMIC_RELAXED);
+        if (ticket && device_alive(device, ticket)) continue;
+        lock(device);
+        bool unused = mailbox->ticket == ticket;
+        if (unused) *mailbox = ours;
+        device_leave(device);
+        if (unused) return mailbox;
+    }
+    return NULL;
+}
+
+struct mailbox *device_find_mailbox(struct device *device, int pid) {
+    uint64_t here = pid_namespace();
+    for (int i = 0; i < MOST_MAILBOXES && device->gpu->mailboxes[i].ticket; i++) {
+        struct mailbox *mailbox = &device->gpu->mailboxes[i];
+        int own_pid = mailbox->pid_namespace == here ? mailbox->pid : 0;
+        if (pid_of(device, mailbox->ticket, own_pid) == pid && device_alive(device, mailbox->ticket)) return mailbox;
+    }
+    return NULL;
 }
 
 /* The process must hold memory already, as every context does. Returns -1 if the GPU has no room for another. */

@@ -28,6 +28,9 @@ enum {
     TURN_MARGIN = 1 << 14, /* the oldest turns, which a reader without the lock leaves out: they may be overwritten */
     MOST_SIGHTINGS = 4096,
     MOST_VIDEO_JOBS = 4096,
+    MOST_MAILBOXES = 512,
+    KEPT_RESULTS = 16,
+    KEPT_EVENTS = 64,
     UUID_TEXT = 41,
 };
 
@@ -123,6 +126,17 @@ struct video {
     } jobs[MOST_VIDEO_JOBS];
 };
 
+enum process_state { RUNNING, LOCKED, CHECKPOINTED, FAILED, CHECKPOINTING, RESTORING }; /* CUprocessState */
+enum request { LOCK, CHECKPOINT, RESTORE, UNLOCK };
+
+/* Where a process that has called cuInit takes checkpoint calls, one at a time. It is on the first GPU that it sees. */
+struct mailbox {
+    uint32_t ticket; /* 0 if this one was never used */
+    uint32_t state, asked, answered, request, timeout, results[KEPT_RESULTS];
+    uint64_t pid_namespace;
+    int32_t pid;
+};
+
 struct gpu {
     struct facts facts;
     uint32_t lock, tickets, serials;
@@ -134,7 +148,34 @@ struct gpu {
     struct video video[VIDEO_ENGINES];
     struct op rings[MOST_CONTEXTS][LANES][RING];
     struct turn turns[MOST_TURNS];
+    struct mailbox mailboxes[MOST_MAILBOXES];
 };
+
+/* The last page of a GPU's file has its faults, and then the costs of checkpoints. */
+#define FAULTS_AT (40 * MIB - 4096)
+#define CHECKPOINT_COSTS_AT (40 * MIB - 2048)
+
+/* In the order of `_CHECKPOINT_FAULTS` in gpu/mock_faults.py. */
+enum { CALL_HANGS = 1, CHECKPOINT_HANGS = 2, CHECKPOINT_FAILS = 4, CHECKPOINT_BREAKS = 8, RESTORE_HANGS = 16,
+       RESTORE_FAILS = 32, RESTORE_CORRUPTS = 64, SLOW_INIT = 128, FULL_IMAGE = 256 };
+
+/* Written by gpu/mock_faults.py, for a card. All zeros is a GPU that is well. */
+struct faults {
+    uint32_t lost, hung, recovery_action, corrected, uncorrected, event_count;
+    struct {
+        uint32_t type, data;
+    } events[KEPT_EVENTS];
+    uint32_t compute_mode;
+    uint32_t event_instances[KEPT_EVENTS]; /* each event's GPU instance; 0, which the mock gives to none, is the card */
+    uint32_t checkpoint;
+};
+
+/* The last fields of `Costs` in gpu/mock_spec.py. */
+struct checkpoint_costs {
+    uint64_t latency, checkpoint_rate, restore_rate;
+};
+
+_Static_assert(sizeof(struct gpu) <= FAULTS_AT, "the faults lie beyond the GPU");
 
 /* This process's hold on a GPU. */
 struct device {
@@ -151,6 +192,7 @@ struct device {
 uint64_t now_ns(void);
 void futex_wait(uint32_t *word, uint32_t seen, uint64_t until);
 void futex_wake(uint32_t *word);
+void sleep_for(uint64_t nanoseconds);
 struct device *device_open(const char *path);
 void device_close(struct device *device);
 /* The GPUs this process can open, each card followed by its MIG instances. Entries of `found` from an earlier
@@ -169,6 +211,14 @@ uint64_t device_used(struct device *device);
 int device_clients(struct device *device, struct sighting seen[MOST_CLIENTS]);
 /* How much of a live client's memory is for drawing. */
 uint64_t device_graphics_memory(struct device *device, uint32_t serial);
+struct faults device_faults(const struct device *device);
+struct checkpoint_costs device_checkpoint_costs(const struct device *device);
+bool device_alive(struct device *device, uint32_t ticket);
+/* Lets other processes learn the pid of this one, each in its own pid namespace. */
+void device_show_pid(struct device *device);
+/* These two return NULL if there is none. */
+struct mailbox *device_add_mailbox(struct device *device);
+struct mailbox *device_find_mailbox(struct device *device, int pid);
 int device_add_queue(struct device *device);
 void device_remove_queue(struct device *device, int queue);
 

@@ -19,13 +19,13 @@
 
 #define CUDA_ERRORS(X) \
     X(INVALID_VALUE, 1) X(OUT_OF_MEMORY, 2) X(NOT_INITIALIZED, 3) X(NO_DEVICE, 100) X(INVALID_DEVICE, 101) \
-    X(INVALID_CONTEXT, 201) X(UNSUPPORTED_LIMIT, 215) X(FILE_NOT_FOUND, 301) X(INVALID_HANDLE, 400) \
-    X(ILLEGAL_STATE, 401) X(NOT_FOUND, 500) X(NOT_READY, 600) \
+    X(INVALID_CONTEXT, 201) X(UNSUPPORTED_LIMIT, 215) X(FILE_NOT_FOUND, 301) X(OPERATING_SYSTEM, 304) \
+    X(INVALID_HANDLE, 400) X(ILLEGAL_STATE, 401) X(NOT_FOUND, 500) X(NOT_READY, 600) \
     X(CONTEXT_IS_DESTROYED, 709) X(HOST_MEMORY_ALREADY_REGISTERED, 712) X(HOST_MEMORY_NOT_REGISTERED, 713) \
     X(NOT_PERMITTED, 800) X(NOT_SUPPORTED, 801) X(STREAM_CAPTURE_UNSUPPORTED, 900) \
     X(STREAM_CAPTURE_INVALIDATED, 901) X(STREAM_CAPTURE_MERGE, 902) X(STREAM_CAPTURE_UNMATCHED, 903) \
     X(STREAM_CAPTURE_UNJOINED, 904) X(STREAM_CAPTURE_ISOLATION, 905) X(STREAM_CAPTURE_IMPLICIT, 906) \
-    X(CAPTURED_EVENT, 907) X(STREAM_CAPTURE_WRONG_THREAD, 908)
+    X(CAPTURED_EVENT, 907) X(STREAM_CAPTURE_WRONG_THREAD, 908) X(UNKNOWN, 999)
 #define AS_ENUM(name, code) name = code,
 typedef enum { SUCCESS, CUDA_ERRORS(AS_ENUM) } CUresult;
 
@@ -181,6 +181,7 @@ struct allocation {
     struct pool *pool;
     struct block *block;
     bool resident; /* graph memory: between the launch that allocates it and its free */
+    bool exported;
 };
 
 enum location_type { ON_DEVICE = 1, ON_HOST = 2, ON_CURRENT_NUMA_NODE = 4, ON_PART_OF_DEVICE = 6 };
@@ -283,7 +284,12 @@ static inline uint64_t round_up(uint64_t value, uint64_t unit) {
 extern pthread_mutex_t driver_mutex;
 extern __thread bool in_callback;
 extern __thread uint64_t busy_until;
-extern bool launches_block;
+extern bool launches_block, driver_started, driver_forked;
+extern int calls_under_way;
+/* The CUDA version of the GPUs' driver. It needs no cuInit. */
+int driver_version(void);
+/* While this is on, every call but the checkpoint calls and those of cuda_lookup.c blocks as it enters. */
+void driver_block_calls(bool on);
 CUresult driver_enter(void);
 void driver_leave(CUresult *refusal);
 uint64_t new_id(void);
@@ -293,6 +299,13 @@ CUresult device_at(int ordinal, struct device **device);
 int uuid_ordinal(const uint8_t uuid[16], int otherwise);
 /* The ordinal of the GPU that a location names, or -1 for the host. */
 CUresult location_ordinal(struct location location, int *ordinal);
+
+/* cuda_checkpoint.c and cuda_restorer.c */
+#define CHECKPOINT_VERSION 12080
+#define FAULT_POLL (20 * MS)
+void restorer_start(struct device *device);
+/* The id of a process's restore thread, or 0. */
+int restorer_thread(int pid);
 
 /* cuda_context.c */
 CUresult context_current(struct context **context);
@@ -445,6 +458,8 @@ void value_apply(const struct command *command);
 
 /* cuda_virtual.c: whether memory is mapped at the address, and if so on which GPU, or -1 for the host. */
 bool mapping_ordinal(uintptr_t address, int *ordinal);
+/* Whether any physical memory has been exported or imported. */
+bool physical_shared(void);
 
 /* cuda_array.c and cuda_data.c */
 void arrays_forget_context(struct context *context);
@@ -457,3 +472,5 @@ CUresult share_export(int *file, struct device *device, uint64_t size, int *desc
 CUresult share_import(void *descriptor, uint64_t *size, int *ordinal, int *hold);
 /* Closes the file and gives the memory back, now or as soon as the last descriptor for it has been closed. */
 void share_end(int file, struct device *device, uint64_t size);
+/* Whether memory that this process has released is still kept by such a descriptor. */
+bool shares_lingering(void);

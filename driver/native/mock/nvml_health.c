@@ -4,24 +4,11 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-#define FAULTS_AT (40 * MIB - 4096)
 #define POLL_MICROSECONDS 50000
 #define NO_INSTANCE 0xffffffffu
 
-enum { KEPT_EVENTS = 64, RECOVERY_ACTION_FIELD = 230, UNSIGNED_INT = 1, UNCORRECTED = 1 };
+enum { RECOVERY_ACTION_FIELD = 230, UNSIGNED_INT = 1, UNCORRECTED = 1 };
 enum { CORRECTED_ECC = 1, UNCORRECTED_ECC = 2, XID = 8, EVENT_TYPES = CORRECTED_ECC | UNCORRECTED_ECC | XID };
-
-/* Written by gpu/mock_faults.py, in the last page of a card's file. All zeros is a GPU that is well. */
-struct faults {
-    uint32_t lost, hung, recovery_action, corrected, uncorrected, event_count;
-    struct {
-        uint32_t type, data;
-    } events[KEPT_EVENTS];
-    uint32_t compute_mode;
-    uint32_t event_instances[KEPT_EVENTS]; /* each event's GPU instance; 0, which the mock gives to none, is the card */
-};
-
-_Static_assert(sizeof(struct gpu) <= FAULTS_AT, "the faults lie beyond the GPU");
 
 struct event_set {
     int count;
@@ -50,8 +37,7 @@ struct field {
 static struct faults faults_of(const struct device *device) {
     for (int i = 0; i < nvml_device_count; i++)
         if (nvml_is_instance(device, nvml_devices[i])) device = nvml_devices[i];
-    struct faults faults;
-    return pread(device->map_fd, &faults, sizeof faults, FAULTS_AT) == sizeof faults ? faults : (struct faults){0};
+    return device_faults(device);
 }
 
 bool nvml_reaches(const struct device *device) {

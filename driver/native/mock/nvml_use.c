@@ -65,8 +65,7 @@ static nvmlReturn list(struct device *device, bool graphics, unsigned *count, st
             processes[*count - 1].compute_instance = 0;
         }
     }
-    uint32_t never = 0;
-    for (uint64_t until = now_ns() + facts->costs.process_query; now_ns() < until;) futex_wait(&never, 0, until);
+    sleep_for(facts->costs.process_query);
     return *count > room ? NVML_INSUFFICIENT_SIZE : NVML_SUCCESS;
 }
 
