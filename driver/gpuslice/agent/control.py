@@ -123,6 +123,7 @@ class Lease(Struct, frozen=True, kw_only=True):
     slices: tuple[Slice, ...]
     preload: tuple[str, ...]
     environment: dict[str, str]
+    notice: str = ""  # What the user should know before the command starts.
 
 
 class Call(Struct, frozen=True, kw_only=True, tag_field="call"):
@@ -131,6 +132,7 @@ class Call(Struct, frozen=True, kw_only=True, tag_field="call"):
 
 class Add(Call, frozen=True, tag="add"):
     slice: Slice
+    suspended: bool = False
 
 
 class Remove(Call, frozen=True, tag="remove"):
@@ -145,10 +147,15 @@ class Report(Call, frozen=True, tag="report"):
 class Suspend(Call, frozen=True, tag="suspend"):
     ids: tuple[SliceId, ...]
     if_idle_for: float = 0
+    hold: bool = False
 
 
 class Resume(Call, frozen=True, tag="resume"):
     ids: tuple[SliceId, ...]
+
+
+class Find(Call, frozen=True, tag="find"):
+    pid: int
 
 
 class Admit(Call, frozen=True, tag="admit"):
@@ -156,6 +163,9 @@ class Admit(Call, frozen=True, tag="admit"):
     compute: Percent
     limit: Percent | None
     gpus: tuple[str, ...] = ()  # Indices or UUIDs. If empty, the agent picks one GPU.
+    suspend_after: Annotated[float, Meta(gt=0, le=1e9)] | None = None  # Seconds.
+    borrow: bool = True  # Whether it may be given the room of a suspended command.
+    preemptible: bool = False  # Whether it may be ended, if it has to give that back and cannot be suspended.
 
 
 class Reply(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -163,16 +173,17 @@ class Reply(Struct, frozen=True, kw_only=True, omit_defaults=True):
     mounts: tuple[Mount, ...] = ()
     status: Status | None = None
     lease: Lease | None = None
+    ids: tuple[str, ...] = ()
 
 
-async def add_slice(state_dir: Path, wanted: Slice) -> tuple[Mount, ...]:
+async def add_slice(state_dir: Path, wanted: Slice, suspended: bool = False) -> tuple[Mount, ...]:
     """Holds `wanted` to its size from now on, across restarts, and returns what its containers must mount.
 
     It is idempotent, and puts back any file that has gone missing. Whether the GPU has room is the caller's
     question. Adding a known id with another size changes the live slice, but never its GPU, and never to less
-    memory than is in use.
+    memory than is in use. With `suspended`, a slice that is new to the agent starts suspended.
     """
-    return (await _call(state_dir, Add(slice=wanted))).mounts
+    return (await _call(state_dir, Add(slice=wanted, suspended=suspended))).mounts
 
 
 async def remove_slice(state_dir: Path, slice_id: str) -> None:
@@ -196,22 +207,31 @@ async def next_status(
     return (await _call(state_dir, Report(unless_changes=changes, watched=watched))).status or Status()
 
 
-async def suspend(state_dir: Path, slice_ids: tuple[str, ...], if_idle_for: float = 0) -> None:
+async def suspend(
+    state_dir: Path, slice_ids: tuple[str, ...], if_idle_for: float = 0, hold: bool = False
+) -> None:
     """Begins to suspend one claim's slices, all or none, or raises `AgentRefused`. It is idempotent.
 
     They are `SUSPENDING` when it returns, and then `SUSPENDED`, or `RUNNING` again with an obstacle. With
-    `if_idle_for`, they are also left running if they have made a call within so many seconds.
+    `if_idle_for`, they are also left running if they have made a call within so many seconds. With `hold`,
+    a standalone agent does not resume them for a CUDA call. No other agent ever does.
     """
-    await _call(state_dir, Suspend(ids=slice_ids, if_idle_for=if_idle_for))
+    await _call(state_dir, Suspend(ids=slice_ids, if_idle_for=if_idle_for, hold=hold))
 
 
 async def resume(state_dir: Path, slice_ids: tuple[str, ...]) -> None:
     """Begins to resume one claim's slices, for which the caller has reserved the room. It is idempotent.
 
     They are `RESUMING` until the GPU is seen to have that room free and their state is back, however long
-    that takes, and then `RUNNING`.
+    that takes, and then `RUNNING`. A standalone agent finds the room itself, as it does for a CUDA call, and
+    until then they are `SUSPENDED` with a `waiting_for`.
     """
     await _call(state_dir, Resume(ids=slice_ids))
+
+
+async def slices_of(state_dir: Path, pid: int) -> tuple[str, ...]:
+    """Returns the slices that a standalone agent gave to this command or its ancestor, or raises."""
+    return (await _call(state_dir, Find(pid=pid))).ids
 
 
 async def admit(state_dir: Path, wanted: Admit) -> Lease:
