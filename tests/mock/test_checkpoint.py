@@ -188,7 +188,7 @@ def test_a_restore_that_runs_out_of_memory_can_never_be_retried(state):
     assert call("Restore", notebook.pid) == OUT_OF_MEMORY
     ok(cu.cuMemFree(in_the_way))
     assert [call("Restore", notebook.pid) for _ in range(2)] == [OPERATING_SYSTEM] * 2
-    assert state_of(notebook.pid) == FAILED
+    assert (state_of(notebook.pid), call("Unlock", notebook.pid)) == (CHECKPOINTED, ILLEGAL_STATE)
 
 
 def manage():
@@ -271,7 +271,7 @@ def test_a_call_returns_when_its_target_dies(state):
     [
         ("checkpoint-fail", "Checkpoint", LOCKED),
         ("checkpoint-break", "Checkpoint", FAILED),
-        ("restore-fail", "Restore", FAILED),
+        ("restore-fail", "Restore", CHECKPOINTED),
     ],
 )
 @own_process

@@ -131,7 +131,8 @@ static void corrupt(const struct allocation *allocation) {
     free(resident);
 }
 
-/* The memory is taken before the copy. If there is not enough, the process is lost: no later restore works. */
+/* The memory is taken before the copy. If there is not enough, the process is lost: no later restore works,
+ * though its state is still CHECKPOINTED. */
 static CUresult restore(void) {
     struct device *device;
     REQUIRE(!restore_failed, OPERATING_SYSTEM);
@@ -140,7 +141,9 @@ static CUresult restore(void) {
     set_state(RESTORING);
     EACH_USED(ordinal, device) {
         restore_failed = faults() & RESTORE_FAILS || !device_take(device, saved[ordinal]);
-        if (restore_failed) return fail(OUT_OF_MEMORY);
+        if (!restore_failed) continue;
+        set_state(CHECKPOINTED);
+        return OUT_OF_MEMORY;
     }
     await_copy(start, true);
     munmap(image, image_size);
