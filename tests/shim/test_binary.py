@@ -29,6 +29,8 @@ EXCUSED = {
 COPY_ENGINES = re.compile(r"cuMemcpy.*(Hto|toH|Peer)")
 # With 32-bit pointers, and a slice refuses to allocate any.
 ANCIENT = re.compile(r"cuMem(set|cpy|Free)")
+NEEDS_NO_GPU = re.compile(r"cu(GetError|DriverGetVersion|CheckpointProcessGet)")
+IN_OTHER_HEADERS = re.compile(r"cu\w*(GL|Egl|VDPAU|Profiler)")
 
 
 def nvidias(name):
@@ -114,9 +116,13 @@ def test_it_needs_only_glibc_2_17_and_not_the_driver(library):
     assert needed == {"libc.so.6", "libdl.so.2", "libpthread.so.0"}
 
 
-def test_it_exports_its_hooks_and_nothing_else(hooks):
+def test_it_exports_every_call_that_needs_the_gpu_and_nothing_else(hooks):
     exported = set(run("nm", "-D", "--defined-only", "-j", SHIM).split())
-    assert exported == {*hooks.values(), "dlsym", "nvmlDeviceGetMemoryInfo", "nvmlDeviceGetMemoryInfo_v2"}
+    header = run("cc", "-E", "-P", "-D__CUDA_API_VERSION_INTERNAL", nvidias("cuda.h"))
+    calls = {name for name in re.findall(r"CUresult\s+(cu\w+)\s*\(", header) if not NEEDS_NO_GPU.match(name)}
+    others = {name for name in exported - calls if not IN_OTHER_HEADERS.match(name)}
+    assert calls | set(hooks.values()) <= exported
+    assert others - set(hooks.values()) == {"dlsym", "nvmlDeviceGetMemoryInfo", "nvmlDeviceGetMemoryInfo_v2"}
 
 
 @pytest.mark.slow

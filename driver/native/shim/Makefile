@@ -5,8 +5,8 @@ FLAGS := -std=gnu11 -D_GNU_SOURCE -Wall -Wextra -Werror -fPIC -fvisibility=hidde
 # Before glibc 2.34 these two were libraries of their own.
 LIBS := -Wl,--no-as-needed -l:libdl.so.2 -l:libpthread.so.0
 SHARED := -shared -Wl,-Bsymbolic,-z,defs,-z,now,-z,nodelete,-z,noexecstack
-SOURCES := $(filter-out exec.c gate_cost.c,$(wildcard *.c))
-HEADERS := $(wildcard *.h)
+SOURCES := $(filter-out exec.c gate_cost.c,$(wildcard *.c)) entry.S
+HEADERS := $(wildcard *.h *.inc)
 
 # A running process may have the old file mapped, so it is replaced and never written over.
 define link

@@ -130,11 +130,11 @@ static bool rest(struct lane *lane, struct slice *slice, uint64_t began, uint64_
     return true;
 }
 
-/* `now` is kept up to date. */
+/* `now` is kept up to date. A launch that a hold finds here goes at once, since the hold waits for it to end. */
 void await_admission(struct lane *lane, struct kernel *kernel, uint64_t *now) {
     struct gpu *gpu = lane->context->gpu;
     bool stalled = false, rested = !may_wait_for_peers(kernel);
-    for (uint64_t began = *now; !exiting; *now = clock_now()) {
+    for (uint64_t began = *now; !exiting && (!is_holding() || captures); *now = clock_now()) {
         bool room = stalled || has_room(lane, kernel, *now);
         if (room && !rested && rest(lane, gpu->charged, began, *now)) continue;
         rested |= room;

@@ -45,6 +45,7 @@ static void drop_reference(struct block *physical);
 
 static void discard(struct block *block) {
     if (block->backing) drop_reference(block->backing);
+    count_obstacles(block->obstacles, -1);
     if (block->managed) count_managed(block->gpu, -(int64_t)block->charge);
     /* Exported memory lives for as long as another process has it, and only NVML can tell when that ends. */
     if (block->exported && block->gpu->in_nvml)
@@ -62,6 +63,7 @@ static void drop_reference(struct block *physical) {
 
 /* With no memory for the note, the charge stays until the process ends: wrong on the safe side. */
 static void list_copy(struct block block) {
+    count_obstacles(block.obstacles, +1);
     struct block *copy = malloc(sizeof block);
     if (!copy) return;
     *copy = block;

@@ -117,6 +117,7 @@ void time_collectives(struct gpu *, uint64_t now);
 struct sample *begin_sample(struct lane *, struct kernel *);
 void end_sample(struct sample *, struct lane *, bool launched); /* But this one's caller has unlocked. */
 void collect_samples(struct gpu *);
+void spoil_samples(struct gpu *); /* This one and the next do not. */
 void drop_samples(struct context *);
 
 /* admission.c. `await_admission` unlocks. */

@@ -1,6 +1,7 @@
 /* Binds us to the oldest versions of the symbols that glibc has moved, so that one build loads into any
  * image from glibc 2.17 on. The Makefile puts this at the top of every file. */
 #pragma once
+#ifndef __ASSEMBLER__
 
 #include "../old_strtol.h"
 
@@ -17,8 +18,11 @@ PIN(dlopen);
 PIN(dlvsym);
 PIN(pthread_create);
 PIN(pthread_detach);
+PIN(pthread_key_create);
 PIN(pthread_mutex_trylock);
 PIN(pthread_once);
+PIN(pthread_setspecific);
 PIN(pthread_sigmask);
 
 #define EXPORT __attribute__((visibility("default")))
+#endif

@@ -6,10 +6,16 @@
 
 /* ONE(symbol, the name and version that cuGetProcAddress knows it by, parameters).
  * TWO is the same for an entry point with a per-thread-stream twin, and adds the twin's suffix and version. */
-#define HOOKS(ONE, TWO)                                                                                       \
+#define HOOKS(ONE, TWO) LOOKUP_HOOKS(ONE) CALL_HOOKS(ONE, TWO)
+
+#define LOOKUP_HOOKS(ONE)                                                                                     \
     ONE(cuGetProcAddress, cuGetProcAddress, 11030, (const char *, void **, int, cuuint64_t))                  \
     ONE(cuGetProcAddress_v2, cuGetProcAddress, 12000,                                                         \
-        (const char *, void **, int, cuuint64_t, CUdriverProcAddressQueryResult *))                           \
+        (const char *, void **, int, cuuint64_t, CUdriverProcAddressQueryResult *))
+
+#define CALL_HOOKS(ONE, TWO)                                                                                  \
+    /* slices.c */                                                                                            \
+    ONE(cuInit, cuInit, 2000, (unsigned))                                                                     \
     /* contexts.c */                                                                                          \
     ONE(cuCtxCreate, cuCtxCreate, 2000, (CUcontext *, unsigned, CUdevice))                                    \
     ONE(cuCtxCreate_v2, cuCtxCreate, 3020, (CUcontext *, unsigned, CUdevice))                                 \
@@ -208,11 +214,15 @@
     TWO(cuMemsetD2D##bits##Async, cuMemsetD2D##bits##Async, 3020, _ptsz, 7000,                                \
         (CUdeviceptr, size_t, type, size_t, size_t, CUstream))
 
-#define DECLARE_ONE(symbol, name, version, parameters) EXPORT CUresult symbol parameters;
+#define DECLARE_LOOKUP(symbol, name, version, parameters) EXPORT CUresult symbol parameters;
+LOOKUP_HOOKS(DECLARE_LOOKUP)
+
+/* The symbol itself is a stub in entry.S, which leads to the hook and hides it. */
+#define DECLARE_ONE(symbol, name, version, parameters) EXPORT CUresult symbol parameters __asm__("hook_" #symbol);
 #define DECLARE_TWO(symbol, name, version, suffix, twin_version, parameters)                                  \
-    EXPORT CUresult symbol parameters;                                                                        \
-    EXPORT CUresult symbol##suffix parameters;
-HOOKS(DECLARE_ONE, DECLARE_TWO)
+    DECLARE_ONE(symbol, name, version, parameters)                                                            \
+    DECLARE_ONE(symbol##suffix, name, twin_version, parameters)
+CALL_HOOKS(DECLARE_ONE, DECLARE_TWO)
 EXPORT nvmlReturn_t nvmlDeviceGetMemoryInfo(nvmlDevice_t, nvmlMemory_t *);
 EXPORT nvmlReturn_t nvmlDeviceGetMemoryInfo_v2(nvmlDevice_t, nvmlMemory_v2_t *);
 

@@ -81,7 +81,7 @@ static void *map(void *before, size_t size, int file) {
     return mapped == MAP_FAILED ? NULL : mapped;
 }
 
-static bool take_seat(struct gpu *gpu, struct slice *slice, int files[2]) {
+static bool map_pages(struct gpu *gpu, struct slice *slice, int files[2]) {
     LOCKED(&gpu->flight_lock);
     struct lights *node = map(slice->node, ROWS * sizeof *node, files[1]);
     struct page *page = node ? map(slice->page, sizeof *page, files[0]) : NULL;
@@ -96,6 +96,13 @@ static bool take_seat(struct gpu *gpu, struct slice *slice, int files[2]) {
     return true;
 }
 
+static bool take_seat(struct gpu *gpu, struct slice *slice, int files[2]) {
+    LOCKED(&hold_lock);
+    /* Nobody could wake a thread that went on sleeping at the old page. */
+    knock_at(slice->page);
+    return map_pages(gpu, slice, files);
+}
+
 bool join(struct gpu *gpu, struct slice *slice) {
     int link = connect_to(slice->directory), files[2] = {-1, -1};
     if (link < 0) return false;
@@ -103,11 +110,13 @@ bool join(struct gpu *gpu, struct slice *slice) {
     bool seated = exchange(slice, link, &message, files) && message.kind == GRANTED && take_seat(gpu, slice, files);
     for (int i = 0; i < 2; i++)
         if (files[i] >= 0) close(files[i]);
-    if (seated)
-        slice->socket = link;
-    else
+    if (!seated) {
         close(link);
-    return seated;
+        return false;
+    }
+    slice->socket = link;
+    follow_hold(slice);
+    return true;
 }
 
 /* A thread, because a restarted agent must learn what we hold even if the program calls nothing. */
@@ -124,7 +133,12 @@ void *keep_joined(void *argument) {
             away |= slice->socket < 0;
         }
         poll(links, count, away || gpu->overdraft ? REJOIN_EVERY_MS : TEND_EVERY_MS);
-        tend_unseen(gpu);
+        review_hold();
+        /* NVML's figure for a process that is being checkpointed or restored is only a part of what it holds. */
+        if (begin_own_calls()) {
+            tend_unseen(gpu);
+            end_own_calls();
+        }
 
         LOCKED(&gpu->memory_lock);
         link = links;

@@ -50,7 +50,7 @@ CUresult cuMemAlloc_v2(CUdeviceptr *made, size_t size) {
 
 /* Charged in full, since all of it may come to the device. */
 CUresult cuMemAllocManaged(CUdeviceptr *made, size_t size, unsigned flags) {
-    ALLOCATE(POINTER, size, (block.managed = true, DRIVER(cuMemAllocManaged, made, size, flags)), *made);
+    ALLOCATE(POINTER, size, (block.managed = true, block.obstacles = HAS_MANAGED_MEMORY, DRIVER(cuMemAllocManaged, made, size, flags)), *made);
 }
 
 /* The pitch is the driver's to choose. If it is wider than we guessed, the rest is booked afterwards. */

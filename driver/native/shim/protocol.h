@@ -61,11 +61,13 @@ struct page {
     _Atomic uint64_t hold;         /* Unless 0, no new CUDA call may enter the driver. Each suspension has a new value. */
 
     /* Written by the shim. */
-    _Atomic uint64_t held;          /* The value of `hold`, once new calls wait and our own threads have left the driver. */
-    _Atomic uint64_t last_call;     /* The latest CUDA call or work in flight, or the JOIN. 0 if it cannot hold calls. */
+    _Atomic uint64_t held;          /* The value of `hold`, once no call, launched work or capture is under way. */
+    _Atomic uint64_t last_call;     /* The latest CUDA call or work in flight; 1 for none. 0 if it cannot hold calls. */
     _Atomic uint64_t waiting_since; /* Since when a call has been held, which it tells by a RING; or 0. */
     _Atomic uint64_t obstacles;     /* The bits of `enum obstacle`. */
-    _Atomic uint64_t unused[5];
+
+    _Atomic uint64_t knock; /* Futex. The agent adds one and wakes it when it has changed `hold`. So may the shim. */
+    _Atomic uint64_t unused[4];
 
     /* Written by the shim. Each is a total so far. */
     _Atomic uint64_t sparse_time; /* Busy time in which it launched short kernels, and they kept up; */

@@ -8,8 +8,12 @@ struct figures {
 /* The card's own figures, cut down to the slice's. */
 static struct figures within(struct gpu *gpu, uint64_t card_total, uint64_t card_free) {
     if (!gpu) return (struct figures){card_total, card_free};
-    recount_pools(gpu);
-    if (gpu->used) catch_up(gpu, card_free);
+    /* A call to NVML may come while the process is suspended. */
+    if (begin_own_calls()) {
+        recount_pools(gpu);
+        if (gpu->used) catch_up(gpu, card_free);
+        end_own_calls();
+    }
     return (struct figures){min(card_total, slice_total(gpu)), min(card_free, slice_free(gpu))};
 }
 

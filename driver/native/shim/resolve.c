@@ -1,10 +1,13 @@
-/* Puts our hooks in the way of programs that look the driver's functions up, by dlsym or cuGetProcAddress.
+/* Puts our stubs and hooks in the way of programs that look the driver's functions up, by dlsym or cuGetProcAddress.
  *
  * Lookups arrive before constructors have run, and from inside the driver's own loading. So nothing here
  * takes a lock, opens a socket or starts a thread. */
 #include <dlfcn.h>
+#include <stdatomic.h>
+#include <stdlib.h>
 #include <string.h>
 
+#include "entry.h"
 #include "hooks.h"
 
 struct hook {
@@ -14,11 +17,17 @@ struct hook {
     void *ours;
 };
 
-#define ROW_ONE(symbol, name, version, parameters) {#symbol, #name, version, false, symbol},
+#define STUB_ONE(symbol, ...) extern char stub_##symbol[] __asm__(#symbol);
+#define STUB_TWO(symbol, name, version, suffix, ...) STUB_ONE(symbol, ) STUB_ONE(symbol##suffix, )
+CALL_HOOKS(STUB_ONE, STUB_TWO)
+
+#define ROW_LOOKUP(symbol, name, version, parameters) {#symbol, #name, version, false, symbol},
+#define ROW_ONE(symbol, name, version, parameters) {#symbol, #name, version, false, stub_##symbol},
 #define ROW_TWO(symbol, name, version, suffix, twin_version, parameters)                                      \
-    {#symbol, #name, version, false, symbol}, {#symbol #suffix, #name, twin_version, true, symbol##suffix},
+    ROW_ONE(symbol, name, version, ) {#symbol #suffix, #name, twin_version, true, stub_##symbol##suffix},
 static const struct hook hooks[] = {
-    HOOKS(ROW_ONE, ROW_TWO)
+    LOOKUP_HOOKS(ROW_LOOKUP)
+    CALL_HOOKS(ROW_ONE, ROW_TWO)
     {"nvmlDeviceGetMemoryInfo", "nvml", 0, false, nvmlDeviceGetMemoryInfo},
     {"nvmlDeviceGetMemoryInfo_v2", "nvml", 0, false, nvmlDeviceGetMemoryInfo_v2},
 };
@@ -35,8 +44,18 @@ static lookup_function *real_dlsym(void) {
     return known;
 }
 
+static bool begins(const char *text, const char *start) { return !strncmp(text, start, strlen(start)); }
+
+static bool is_cudas(const char *symbol) { return begins(symbol, "cu") && symbol[2] >= 'A' && symbol[2] <= 'Z'; }
+
+/* These are neither held nor counted as activity. */
+static bool needs_no_gpu(const char *name) {
+    return begins(name, "cuGetProcAddress") || begins(name, "cuGetError") || begins(name, "cuDriverGetVersion") ||
+           begins(name, "cuCheckpointProcessGet");
+}
+
 static const struct hook *hook_for(const char *symbol) {
-    bool drivers = !strncmp(symbol, "nvml", 4) || (!strncmp(symbol, "cu", 2) && symbol[2] >= 'A' && symbol[2] <= 'Z');
+    bool drivers = begins(symbol, "nvml") || is_cudas(symbol);
     for (size_t i = 0; drivers && i < HOOK_COUNT; i++)
         if (!strcmp(hooks[i].symbol, symbol)) return &hooks[i];
     return NULL;
@@ -57,6 +76,44 @@ void *driver_symbol(const char *symbol) {
     return hook ? unexported[hook - hooks] : address;
 }
 
+/* What the program would have been linked to without us. If that is out of our sight, it was the driver in a plugin's
+ * scope, or a plugin's own stand-in that would have loaded the driver. */
+void *next_definition(const char *symbol) {
+    void *next = real_dlsym()(RTLD_NEXT, symbol) ?: exported(symbol);
+    return next ?: dlopen("libcuda.so.1", RTLD_LAZY) ? exported(symbol) : NULL;
+}
+
+static bool is_stub(const void *address) {
+    return (uintptr_t)address - (uintptr_t)stubs < (uintptr_t)(spare_entries + SPARE_ENTRIES - entries) * STUB_SIZE;
+}
+
+/* A stub that leads to this very function, whatever its name and ABI. */
+static void *stub_for(const char *name, void *function) {
+    if (needs_no_gpu(name) || is_stub(function)) return function;
+    for (size_t i = 0; i < SPARE_ENTRIES; i++) {
+        struct entry *entry = &spare_entries[((uintptr_t)function / 16 + i) % SPARE_ENTRIES];
+        void *known = NULL;
+        if (!atomic_compare_exchange_strong(&entry->target, &known, function) && known != function) continue;
+        if (!entry->name) entry->name = strdup(name) ?: "";
+        return stubs[entry - entries];
+    }
+    return function;
+}
+
+/* The real dlsym cannot tell our caller's scope from ours, so it may miss a driver that the caller would have found. */
+static void *lookup_unhooked(void *handle, const char *symbol) {
+    void *drivers = exported(symbol), *found = real_dlsym()(handle, symbol);
+    if (is_stub(found) && !drivers) return real_dlsym()(RTLD_NEXT, symbol);
+    if (!found && drivers && handle == RTLD_DEFAULT) found = exported(symbol);
+    return found && found == drivers ? stub_for(symbol, found) : found;
+}
+
+static bool is_exported_by_us(const char *symbol) {
+    for (struct entry *entry = entries; entry < spare_entries; entry++)
+        if (!strcmp(entry->name, symbol)) return true;
+    return false;
+}
+
 static void *lookup_hooked(void *handle, const char *symbol) {
     void *ours = hook_for(symbol)->ours, *drivers = exported(symbol);
     void *found = real_dlsym()(handle, symbol); /* After ours, so that dlerror speaks of the caller's lookup. */
@@ -65,7 +122,9 @@ static void *lookup_hooked(void *handle, const char *symbol) {
 }
 
 __attribute__((used)) static lookup_function *route_dlsym(void *handle, const char *symbol) {
-    return handle != RTLD_NEXT && hook_for(symbol) ? lookup_hooked : real_dlsym();
+    if (handle == RTLD_NEXT) return real_dlsym();
+    if (hook_for(symbol)) return lookup_hooked;
+    return is_cudas(symbol) && (is_exported_by_us(symbol) || exported(symbol)) ? lookup_unhooked : real_dlsym();
 }
 
 /* glibc answers RTLD_NEXT and RTLD_DEFAULT by who called it, so the real dlsym must be jumped to, with the
@@ -96,16 +155,18 @@ static bool is_given_for(const struct hook *hook, void *address) {
 }
 
 /* The driver has chosen the ABI and the flavour. We only recognise its choice, so an ABI newer than we know
- * is left alone instead of being called wrongly. */
+ * gets a stub with no hook, instead of being called wrongly. */
 static void *swap(const char *name, void *address, int version) {
     const struct hook *same = NULL;
+    /* A driver that binds to its own exported symbols has found ours. */
+    if (is_stub(address)) return address;
     for (const struct hook *hook = hooks; hook < hooks + HOOK_COUNT; hook++) {
         if (strcmp(hook->name, name) || hook->version > version) continue;
         if (exported(hook->symbol) == address) return hook->ours;
         if ((!same || (!hook->per_thread && hook->version > same->version)) && is_given_for(hook, address))
             same = hook;
     }
-    if (!same) return address;
+    if (!same) return stub_for(name, address);
     unexported[same - hooks] = address;
     return same->ours;
 }

@@ -108,6 +108,12 @@ void collect_samples(struct gpu *gpu) {
     }
 }
 
+/* The driver does not promise that an event's time outlasts a checkpoint. */
+void spoil_samples(struct gpu *gpu) {
+    for (struct sample *sample = gpu->samples; sample; sample = sample->next)
+        if (sample->state == TAKEN) sample->state = FREE;
+}
+
 /* The context is gone, and its events with it. */
 void drop_samples(struct context *context) {
     for (struct sample *sample = context->gpu->samples; sample; sample = sample->next)

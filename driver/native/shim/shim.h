@@ -1,7 +1,7 @@
 /* The shim's own state, and what its files offer each other.
  *
- * Locks are taken in this order: a GPU's primary_lock and its pools_lock; pools; contexts; blocks; a GPU's memory_lock
- * and its flight_lock. Only the first two are held across a call to the driver, and only one about that GPU. */
+ * Locks are taken in this order: a GPU's primary_lock and its pools_lock; pools; contexts; blocks; a GPU's memory_lock;
+ * hold_lock; a GPU's flight_lock. Only the first two are held across a call to the driver, and only one about that GPU. */
 #pragma once
 #include <limits.h>
 #include <linux/futex.h>
@@ -17,6 +17,7 @@
 #define MS 1000000ull
 #define SECOND 1000000000ull
 #define MILLION 1000000
+#define FOR_GOOD (3600 * SECOND)
 #define MIB (1ull << 20)
 #define NEVER (1ull << 62) /* As a time; as a size, more than any GPU has. */
 
@@ -28,6 +29,7 @@ struct slice {
     struct page *page;
     struct lights *node; /* All rows. */
     uint64_t held;
+    bool followed; /* A thread waits for a knock at its page. */
     /* Under flight_lock. */
     enum state state;
     bool lit;
@@ -154,6 +156,23 @@ bool call(struct slice *, struct message *);
 void tell(struct slice *, enum kind, uint64_t a);
 void *keep_joined(void *gpu);
 
+/* calls.c */
+bool is_holding(void);
+bool await_release(void); /* From inside a call. False if the process is ending, and must not enter the driver. */
+bool begin_call(void);    /* As a stub does, and as `await_release`. Either way, `end_call` follows. */
+void end_call(void);
+void ignore_this_thread(void);
+bool begin_own_calls(void); /* Outside any call of the program's. False if we must stay out of the driver. */
+void end_own_calls(void);
+
+/* hold.c */
+extern pthread_mutex_t hold_lock;
+void follow_hold(struct slice *);
+uint64_t review_hold(void); /* Returns how soon it should be called again. */
+void knock_at(struct page *);
+void show_obstacles(void);
+void hold_after_fork(void);
+
 /* budget.c */
 bool charge(struct gpu *, uint64_t bytes);
 void overcharge(struct gpu *, uint64_t bytes);
@@ -230,7 +249,7 @@ struct context *sliced_context(CUstream);
 void contexts_after_fork(void);
 
 /* blocks.c */
-enum space { POINTER, ARRAY, PHYSICAL, MAPPING, ARRAY_MAPPING, PLAIN_GRAPH };
+enum space { POINTER, ARRAY, PHYSICAL, MAPPING, ARRAY_MAPPING, PLAIN_GRAPH, CAPTURE, OBSTACLE };
 
 struct block {
     enum space space;
@@ -242,6 +261,7 @@ struct block {
     unsigned references;   /* Physical memory: its handles and its mappings. */
     struct block *backing; /* A mapping: its physical memory. */
     bool managed, exported;
+    unsigned obstacles; /* What it is, of `enum obstacle`, for as long as it is remembered. */
 };
 
 void remember(struct block);
@@ -254,6 +274,11 @@ void remember_mapping(struct block, CUmemGenericAllocationHandle);
 void forget_owned_by(const void *owner);
 uint64_t orphan_blocks_of(const void *pool);
 void blocks_after_fork(void);
+
+/* obstacles.c */
+unsigned obstacles(void);
+void count_obstacles(unsigned bits, int change);
+void obstacles_after_fork(void);
 
 /* pools.c and graphs.c */
 CUresult reserve(struct gpu *, uint64_t bytes);

@@ -89,6 +89,8 @@ static void after_fork(void) {
     contexts_after_fork();
     blocks_after_fork();
     pools_after_fork();
+    hold_after_fork();
+    obstacles_after_fork();
 }
 
 static void find_slices(void) {
@@ -123,29 +125,29 @@ bool start_thread(void *(*run)(void *), void *argument) {
     return started;
 }
 
-/* Without an agent we do not know our limits, and running without them is not an option. */
-static CUresult join_all(struct gpu *gpu) {
+/* Returns a slice that no agent has admitted us to, or NULL. */
+static struct slice *join_all(struct gpu *gpu, uint64_t patience) {
     LOCKED(&gpu->memory_lock);
-    uint64_t give_up = clock_now() + JOIN_PATIENCE;
+    uint64_t give_up = clock_now() + patience;
     for (struct slice *slice = gpu->slices; slice && !gpu->joined; slice = slice->next) {
         while (slice->socket < 0 && !join(gpu, slice)) {
-            if (clock_now() > give_up) {
-                fprintf(stderr, "gpuslice: no agent admits this process to the slice in %s; see the agent's log\n",
-                        slice->directory);
-                return CUDA_ERROR_DEVICE_UNAVAILABLE;
-            }
+            if (clock_now() >= give_up) return slice;
             usleep(50000);
         }
     }
     if (!gpu->joined) gpu->joined = start_thread(keep_joined, gpu);
-    return gpu->joined ? CUDA_SUCCESS : CUDA_ERROR_DEVICE_UNAVAILABLE;
+    return gpu->joined ? NULL : gpu->slices;
 }
 
+/* Without an agent we do not know our limits, and running without them is not an option. */
 static CUresult gpu_with(const CUuuid *uuid, struct gpu **gpu) {
     pthread_once(&found, find_slices);
     if (unreadable) return CUDA_ERROR_DEVICE_UNAVAILABLE;
     *gpu = find_gpu(uuid);
-    return *gpu && !(*gpu)->joined ? join_all(*gpu) : CUDA_SUCCESS;
+    struct slice *refused = *gpu && !(*gpu)->joined ? join_all(*gpu, JOIN_PATIENCE) : NULL;
+    if (!refused) return CUDA_SUCCESS;
+    fprintf(stderr, "gpuslice: no agent admits this process to the slice in %s; see the agent's log\n", refused->directory);
+    return CUDA_ERROR_DEVICE_UNAVAILABLE;
 }
 
 CUresult gpu_named(const char *text, struct gpu **gpu) {
@@ -155,10 +157,33 @@ CUresult gpu_named(const char *text, struct gpu **gpu) {
 }
 
 /* By UUID, since CUDA_VISIBLE_DEVICES renumbers devices. */
+static CUresult uuid_of(CUdevice device, CUuuid *uuid) {
+    return REAL(cuDeviceGetUuid_v2) ? DRIVER(cuDeviceGetUuid_v2, uuid, device) : DRIVER(cuDeviceGetUuid, uuid, device);
+}
+
+/* A call that has only now joined a slice could not know that it is held. */
+static CUresult await_joined(void) { return await_release() ? CUDA_SUCCESS : CUDA_ERROR_DEINITIALIZED; }
+
 CUresult gpu_of_device(CUdevice device, struct gpu **gpu) {
     CUuuid uuid;
-    TRY(REAL(cuDeviceGetUuid_v2) ? DRIVER(cuDeviceGetUuid_v2, &uuid, device) : DRIVER(cuDeviceGetUuid, &uuid, device));
-    return gpu_with(&uuid, gpu);
+    TRY(uuid_of(device, &uuid));
+    TRY(gpu_with(&uuid, gpu));
+    return await_joined();
+}
+
+/* From here on the process has state in the driver, so the agent must know of it. If no agent answers, the first call
+ * that needs one waits, and says so. */
+CUresult cuInit(unsigned flags) {
+    TRY(DRIVER(cuInit, flags));
+    pthread_once(&found, find_slices);
+    int count = 0;
+    DRIVER(cuDeviceGetCount, &count);
+    for (CUdevice device = 0; device < count && !unreadable; device++) {
+        CUuuid uuid;
+        struct gpu *gpu = uuid_of(device, &uuid) == CUDA_SUCCESS ? find_gpu(&uuid) : NULL;
+        if (gpu && !gpu->joined) join_all(gpu, 0);
+    }
+    return await_joined();
 }
 
 CUresult gpu_at(CUmemLocation location, CUdevice *device, struct gpu **gpu) {

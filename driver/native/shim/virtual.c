@@ -27,6 +27,7 @@ CUresult cuMemExportToShareableHandle(void *shared, CUmemGenericAllocationHandle
     TRY(DRIVER(cuMemExportToShareableHandle, shared, handle, type, flags));
     struct block *physical = physical_memory(handle);
     if (physical) physical->exported = true;
+    if (physical && !physical->obstacles) count_obstacles(physical->obstacles = HAS_SHARED_HANDLES, +1);
     return CUDA_SUCCESS;
 }
 

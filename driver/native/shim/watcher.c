@@ -10,7 +10,6 @@
 #define SLOWEST_POLL (1 * MS)
 #define BEAT (20 * MS)
 #define IDLE_BEATS 50 /* After which that thread sleeps too. */
-#define FOR_GOOD (3600 * SECOND)
 /* How long the exiting thread waits for a poll to end. It may hold the lock itself, if a signal handler exits. */
 #define EXIT_PATIENCE (100 * MS)
 
@@ -46,12 +45,18 @@ static void *watch(void *argument) {
     struct gpu *gpu = argument;
     prctl(PR_SET_NAME, "gpuslice");
     prctl(PR_SET_TIMERSLACK, 10 * US);
-    set_capture_mode(CU_STREAM_CAPTURE_MODE_RELAXED);
-    for (;;) {
+    ignore_this_thread();
+    for (bool relaxed = false;;) {
         gpu->polling = true;
         if (exiting) break;
+        bool may_ask = begin_own_calls();
+        if (may_ask && !relaxed) set_capture_mode(CU_STREAM_CAPTURE_MODE_RELAXED);
+        relaxed |= may_ask;
         pthread_mutex_lock(&gpu->flight_lock);
-        poll_all(gpu);
+        if (may_ask) {
+            poll_all(gpu);
+            end_own_calls();
+        }
         gpu->parked = !any_in_flight(gpu);
         uint64_t wait = gpu->parked ? FOR_GOOD : next_poll(gpu);
         uint32_t seen = gpu->work;

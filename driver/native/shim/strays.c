@@ -1,0 +1,138 @@
+/* Finds a thread whose call got past the stubs, and is blocked in the driver of a checkpointed process.
+ *
+ * The CUDA runtime calls through private tables, and checks that nobody has replaced them. A signal would disturb the
+ * program, so we ask the kernel where each thread sleeps, and look for the driver's return addresses just above that.
+ * One may be left over from an earlier call. That resumes the slice needlessly, but only once: a thread is not
+ * suspected at the place where it slept when the hold began. */
+#include <dirent.h>
+#include <fcntl.h>
+#include <link.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "hold.h"
+
+/* In words. */
+#define NEAR 64         /* More stack than the C library takes to sleep. */
+#define BEHIND_LIST 128 /* The function is about 110 behind it, on both architectures. */
+
+struct sleeper {
+    long thread;
+    uintptr_t stack;
+};
+
+static _Atomic uintptr_t code_from, code_until;
+static struct sleeper *innocent, suspect;
+static size_t innocent_count, innocent_room;
+
+void strays_after_fork(void) {
+    innocent = NULL;
+    innocent_count = innocent_room = 0;
+}
+
+static int note_segment(struct dl_phdr_info *library, size_t size, void *function) {
+    (void)size;
+    for (const ElfW(Phdr) *segment = library->dlpi_phdr; segment < library->dlpi_phdr + library->dlpi_phnum; segment++) {
+        uintptr_t from = library->dlpi_addr + segment->p_vaddr;
+        if (segment->p_type != PT_LOAD || (uintptr_t)function - from >= segment->p_memsz) continue;
+        code_from = from;
+        code_until = from + segment->p_memsz;
+        return 1;
+    }
+    return 0;
+}
+
+bool is_drivers_code(uintptr_t address) {
+    if (!code_until && REAL(cuInit)) dl_iterate_phdr(note_segment, REAL(cuInit));
+    return address < code_until && address >= code_from;
+}
+
+/* Reads through the kernel, since the thread may end meanwhile and take its stack with it. */
+static bool points_into_driver(uintptr_t from, size_t count) {
+    uintptr_t words[count];
+    int memory = open("/proc/self/mem", O_RDONLY | O_CLOEXEC);
+    if (memory < 0) return false;
+    ssize_t got = pread(memory, words, sizeof words, from);
+    close(memory);
+    for (ssize_t i = 0; i < got / (ssize_t)sizeof *words; i++)
+        if (is_drivers_code(words[i])) return true;
+    return false;
+}
+
+/* The driver's own threads always sleep in it. glibc's record of a thread names the function that it began with, some
+ * way behind its list of robust mutexes, and the kernel knows where that list is. */
+static bool is_drivers_thread(long thread) {
+    uintptr_t list;
+    return thread != getpid() && !syscall(SYS_get_robust_list, thread, &list, &(size_t){0}) &&
+           points_into_driver(list, BEHIND_LIST);
+}
+
+/* The kernel's line ends with the stack pointer and the program counter. False for a thread that is running. */
+static bool find_sleeper(int threads, const char *name, struct sleeper *sleeper, uintptr_t *counter) {
+    char text[300];
+    snprintf(text, sizeof text, "%s/syscall", name);
+    int file = name[0] == '.' ? -1 : openat(threads, text, O_RDONLY | O_CLOEXEC);
+    if (file < 0) return false;
+    ssize_t length = read(file, text, sizeof text - 1);
+    close(file);
+    text[length > 0 ? length : 0] = 0;
+    char *last = strrchr(text, ' '), *before = last ? memrchr(text, ' ', last - text) : NULL;
+    if (!before) return false;
+    *sleeper = (struct sleeper){strtol(name, NULL, 10), strtol(before, NULL, 16)};
+    *counter = strtol(last, NULL, 16);
+    return true;
+}
+
+static bool sleeps_in_driver(struct sleeper sleeper, uintptr_t counter) {
+    return (is_drivers_code(counter) || points_into_driver(sleeper.stack, NEAR)) && !is_drivers_thread(sleeper.thread);
+}
+
+/* Calls `visit` with each thread that seems to sleep in the driver, until that returns true. */
+static bool find_in_driver(bool (*visit)(struct sleeper)) {
+    DIR *threads = code_until ? opendir("/proc/self/task") : NULL;
+    if (!threads) return false;
+    bool found = false;
+    for (struct dirent *entry; !found && (entry = readdir(threads));) {
+        struct sleeper sleeper;
+        uintptr_t counter;
+        found = find_sleeper(dirfd(threads), entry->d_name, &sleeper, &counter) && sleeps_in_driver(sleeper, counter) &&
+                visit(sleeper);
+    }
+    closedir(threads);
+    return found;
+}
+
+static bool is_same(struct sleeper a, struct sleeper b) { return a.thread == b.thread && a.stack == b.stack; }
+
+static bool excuse(struct sleeper sleeper) {
+    if (innocent_count == innocent_room) {
+        struct sleeper *more = realloc(innocent, (2 * innocent_room + 8) * sizeof *more);
+        if (!more) return true;
+        innocent = more;
+        innocent_room = 2 * innocent_room + 8;
+    }
+    innocent[innocent_count++] = sleeper;
+    return false;
+}
+
+/* Before the checkpoint, when nobody can be waiting for its end. */
+void note_threads(void) {
+    innocent_count = 0;
+    suspect = (struct sleeper){0};
+    find_in_driver(excuse);
+}
+
+static bool accuse(struct sleeper sleeper) {
+    for (size_t i = 0; i < innocent_count; i++)
+        if (is_same(sleeper, innocent[i])) return false;
+    suspect = sleeper;
+    return true;
+}
+
+/* 0 if no thread is in the driver, 2 if one is where it was at the last look, or else 1. */
+unsigned look_for_strays(void) {
+    struct sleeper before = suspect;
+    suspect = (struct sleeper){0};
+    return find_in_driver(accuse) + (suspect.thread && is_same(suspect, before));
+}
