@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 from gpuslice.api.resource import ResourceClaim
 from gpuslice.api.roles import Role
+from gpuslice.api.suspension import Cause
+from gpuslice.scheduling.cluster.devices import DeviceId
 from gpuslice.scheduling.outcomes import Placed
 from gpuslice.scheduling.preemption.plan import Plan
 from gpuslice.scheduling.reasons import ClusterEvent, Code, Status
@@ -97,9 +99,18 @@ class Admit:
     placements: Sequence[Placed]
 
 
+class Suspend(NamedTuple):
+    """Decides that a claim is suspended for a pending workload. If it is already, only the cause changes."""
+
+    claim: ResourceClaim
+    cause: Cause
+    message: str
+    """What its pods are told. It names no workload of another namespace."""
+
+
 @dataclass(frozen=True, slots=True)
 class Preempt:
-    """Decides that room is kept for the workload, and that these victims must still be evicted from it."""
+    """Decides that room is kept for the workload, and who must still be evicted or suspended for it."""
 
     status: Status
     victims: Sequence[AdmittedWorkload]
@@ -113,6 +124,8 @@ class Preempt:
     """When disruption budgets will stop counting, if they refuse these evictions."""
     places: Sequence[Reservation] = ()
     """What is kept for the successors of the victims that are moved."""
+    suspensions: Sequence[Suspend] = ()
+    """The claims that make way without an eviction. If one's node refuses, a later decision evicts it."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -158,5 +171,9 @@ class CacheChanges:
     """The namespaces that may now use other queues than before."""
     run_limits: set[str] = field(default_factory=set)
     """The queues whose `maxRunTime` has changed."""
+    policies: set[str] = field(default_factory=set)
+    """The queues whose `idle` or `reclaim` policy has changed."""
+    gpus: set[DeviceId] = field(default_factory=set)
+    """The GPUs with a suspended slice on which any slice has come, changed or gone."""
     errors: list[tuple[str, Exception]] = field(default_factory=list)
     """The bugs that single workloads have provoked, each with the name of a pod or a claim."""

@@ -24,6 +24,9 @@ class Reason(StrEnum):
     MAKING_ROOM = "MakingRoom"
     EVICTION_BLOCKED = "EvictionBlocked"
     EVICTED_IN_VAIN = "EvictionDidNotHelp"
+    ONLY_LENT_ROOM = "OnlyLentRoom"
+    OVERSUBSCRIBED = "OversubscriptionLimit"
+    WAITING_FOR_TURN = "WaitingForTurn"
     # A pod cannot enter the queue yet.
     MISSING_TEMPLATE = "MissingClaimTemplate"
     TEMPLATE_NOT_MADE = "TemplateNotMade"
@@ -111,6 +114,8 @@ class ClusterEvent(Flag):
     POD_ADDED = auto()
     QUOTA_BORROWED = auto()
     BUDGET_LOOSENED = auto()
+    ACTIVITY_CHANGED = auto()
+    """A running slice has fallen idle or become busy, or can now be suspended or no longer."""
 
 
 ROOM_FREED = ClusterEvent.INVENTORY_CHANGED | ClusterEvent.DEVICE_FREED | ClusterEvent.POD_REMOVED

@@ -141,7 +141,7 @@ def _admit(fit: WorkloadFit, attempt: Attempt, binding: Sequence[Reservation], f
     continues = (
         cache.replacements.earlier_decision(workload) if workload.bypass is Bypass.REPLACEMENT else None
     )
-    return Admit(with_receipts(cache.costs, workload, found, continues))
+    return Admit(with_receipts(cache.costs, cache.usage.tree, workload, found, continues))
 
 
 def _claim_being_freed(fit: WorkloadFit, now: float) -> Status | None:

@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+from collections import Counter
 from collections.abc import Collection, Hashable, Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -191,6 +192,13 @@ class QueueUsage:
     """The uids of the claims that are charged, in order."""
     in_transit: Usage | None = None
     """The part of the usage that some ranks have given up in a rebalancing, and others have yet to get."""
+    suspended: Usage | None = None
+    """What its suspended slices would add to the usage."""
+
+    @property
+    def in_full(self) -> Usage:
+        """Returns the usage with no slice suspended."""
+        return dict(Counter(self.usage) + Counter(self.suspended)) if self.suspended else self.usage
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -210,6 +218,8 @@ class AdmittedWorkload:
     """If its pods tie together claims of several queues, the same workload as each other queue sees it."""
     elastic_in: str = ""
     """If it is a member beyond its gang's minimum, and so can be evicted alone, the key of that minimum."""
+    suspending: bool = False
+    """Whether all its slices are being suspended for other work. Its pods stay."""
 
     @property
     def elastic(self) -> bool:

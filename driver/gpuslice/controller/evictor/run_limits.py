@@ -82,7 +82,7 @@ class RunLimits:
         tree, admitted = self.cache.usage.tree, self.cache.workloads
         for queue, limit in tree.max_run_times.items():
             for each in [each for each in admitted.by_queue.get(queue, ()) if not each.elastic]:
-                if tree is self.cache.usage.tree and each.charged.usage:
+                if tree is self.cache.usage.tree and each.charged.in_full:
                     yield near_their_end(admitted.whole(each), limit, self.clock.now(), self._latest)
 
     async def _warn_or_end(self, group: NearItsEnd) -> None:

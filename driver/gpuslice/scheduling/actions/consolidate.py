@@ -151,7 +151,7 @@ def take_place(cache: Cache, attempt: Attempt) -> Admit | Wait:
     for place in places:
         with cache.reservations.except_for(workload.key, place.owner) as kept:
             if found := _in_place(WorkloadFit(cache, workload, kept), place):
-                return Admit(with_receipts(cache.costs, workload, found, None))
+                return Admit(with_receipts(cache.costs, cache.usage.tree, workload, found))
     awaited = {each.key for place in places for each in plan_of(place).waits_for}
     if awaited := awaited.intersection(each.key for each in terminating(cache, now)):
         message = "it replaces a pod that was moved, and starts when that and others moved with it have gone."
@@ -161,7 +161,7 @@ def take_place(cache: Cache, attempt: Attempt) -> Admit | Wait:
         outcome = WorkloadFit(cache, workload, kept).place()
     if isinstance(outcome, Status):
         return Wait(replace(outcome, code=Code.INADMISSIBLE, retry_at=places[0].expected_start))
-    return Admit(with_receipts(cache.costs, workload, outcome, None))
+    return Admit(with_receipts(cache.costs, cache.usage.tree, workload, outcome))
 
 
 def all_but(cache: Cache, node: str, gpus: Iterable[str]) -> Mask:

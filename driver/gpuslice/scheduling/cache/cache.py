@@ -6,14 +6,13 @@ one back. Nothing here outlives a leader's term.
 
 import math
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from dataclasses import replace
+from functools import partial
 
 import msgspec
 
 from gpuslice.api.core import Pod
 from gpuslice.api.meta import pod_option
 from gpuslice.api.names import QUEUE
-from gpuslice.api.owners import is_rolling_out
 from gpuslice.api.pod_options import GangId
 from gpuslice.api.policy import PodDisruptionBudget
 from gpuslice.api.queue import GPUQueue
@@ -23,6 +22,7 @@ from gpuslice.api.roles import role_of
 from gpuslice.api.share import as_resized
 from gpuslice.scheduling.cache.borrowers import BorrowerAffinity
 from gpuslice.scheduling.cache.budgets import DisruptionBudgets
+from gpuslice.scheduling.cache.describing import WorkloadDescriber
 from gpuslice.scheduling.cache.eviction_order import EvictionOrder
 from gpuslice.scheduling.cache.evictions import EvictionLog
 from gpuslice.scheduling.cache.movable import MovableWorkloads
@@ -30,12 +30,11 @@ from gpuslice.scheduling.cache.moves import Moves
 from gpuslice.scheduling.cache.replacements import Replacements
 from gpuslice.scheduling.cache.replicas import Replicas
 from gpuslice.scheduling.cache.reservations import Reservations
-from gpuslice.scheduling.cache.run_limits import limited
 from gpuslice.scheduling.cache.runs import RunReports
+from gpuslice.scheduling.cache.slices.ledger import SliceLedger
 from gpuslice.scheduling.cache.unmovable import UnmovableSlices
 from gpuslice.scheduling.cache.workloads import AdmittedWorkloads, Regrouping, WorkloadChange, name_of
 from gpuslice.scheduling.cluster.cluster import Cluster
-from gpuslice.scheduling.cluster.resources import UNIT
 from gpuslice.scheduling.config import SchedulerConfig
 from gpuslice.scheduling.decision import (
     CacheChanges,
@@ -46,9 +45,8 @@ from gpuslice.scheduling.decision import (
 from gpuslice.scheduling.gang.groups import GangInfo, GangMember, GangRequest
 from gpuslice.scheduling.gang.membership import ScheduledMember
 from gpuslice.scheduling.outcomes import Placed
-from gpuslice.scheduling.prediction.features import features_of, hardware_of
 from gpuslice.scheduling.preemption.plan import Plan
-from gpuslice.scheduling.quota.cost import CostModel, usage_of
+from gpuslice.scheduling.quota.cost import CostModel
 from gpuslice.scheduling.quota.past import Past
 from gpuslice.scheduling.quota.tree import QueueTree
 from gpuslice.scheduling.quota.usage import UsageTracker
@@ -56,10 +54,8 @@ from gpuslice.scheduling.reasons import ClusterEvent, Code, Reason, Status
 from gpuslice.scheduling.workload import (
     AdmittedWorkload,
     Bypass,
-    Member,
     QueueUsage,
     Workload,
-    equivalence_hash,
 )
 
 
@@ -82,6 +78,10 @@ class Cache:
         self.budgets = DisruptionBudgets()
         self.movable = MovableWorkloads(config, self.budgets)
         self.moves = Moves(self.reservations)
+        self.slices = SliceLedger(self.cluster, self.costs, self.usage, self.workloads, self.reservations)
+        self.describe = WorkloadDescriber(
+            self.costs, self.usage, self.reservations, self.replacements, self.moves
+        ).describe
         self.quick_checks: dict[Hashable, GangInfo] = {}
         """A place to keep what `lacks_room` has read of each hash, emptied when the inventory changes."""
         self._assumed_nodes: dict[str, str] = {}  # By the pod's uid.
@@ -118,17 +118,18 @@ class Cache:
     def set_claim(self, claim: ResourceClaim) -> bool:
         """Counts an allocated claim, and returns whether it now holds something else."""
         self.workloads.set_claim(as_resized(claim))
-        return self.cluster.set_claim(claim)
+        return self.slices.set_claim(claim, assumed=self.is_assumed(claim))
 
     def remove_claim(self, claim: ResourceClaim) -> None:
-        self.cluster.remove_claim(claim.metadata.uid)
         self.workloads.remove_claim(claim)
+        self.slices.remove_claim(claim)
         self.notify(ClusterEvent.DEVICE_FREED)
 
     def set_queues(self, queues: Iterable[GPUQueue]) -> None:
-        before = self.usage.tree.max_run_times
-        self.usage.set_tree(QueueTree(queues))
-        for queue in {queue for queue, _ in before.items() ^ self.usage.tree.max_run_times.items()}:
+        old, new = self.usage.tree, QueueTree(queues)
+        self.usage.set_tree(new)
+        self._changes.policies |= new.policies_changed_since(old)
+        for queue in {queue for queue, _ in old.max_run_times.items() ^ new.max_run_times.items()}:
             self._changes.run_limits.add(queue)
             self._changes.runs += self._runs.again(self.workloads, queue)
         self.unmovable.quotas_changed(self.workloads.by_key.values())
@@ -155,6 +156,7 @@ class Cache:
             self.costs.forget_estimates()
             self.quick_checks.clear()
             self.movable.inventory_changed()
+            self.slices.forget_gpus()
             self.workloads.reprice()
 
     # Decisions, which count at once and are written afterwards.
@@ -207,6 +209,7 @@ class Cache:
             self.evictions.record(workload, plan, (each.key for each in decision.victims), now)
         self.moves.begin(workload.key, decision.places, now)
         self._mark_evicting(decision.victims, now, decision.max_grace_period)
+        self.slices.ask(decision.suspensions, now)
 
     def eviction_failed(
         self, key: str, staying: Sequence[AdmittedWorkload], causes: Mapping[str, str], now: float
@@ -254,13 +257,14 @@ class Cache:
         """
         if self.moves.expire(now):
             self.notify(ClusterEvent.DEVICE_FREED)
+        self.slices.expire(now)
         while (max_steps := max_steps - 1) >= 0:
             if (namespaces := self.usage.check_namespace()) is not None:
                 self._changes.namespaces.update(namespaces)
                 for namespace in namespaces:
                     self.workloads.move(namespace)
             elif (step := self.workloads.step(now, new_key)) is not None:
-                self._follow(step)
+                self._follow(step, now)
             else:
                 return True
         return False
@@ -269,6 +273,7 @@ class Cache:
         changes, self._changes = self._changes, CacheChanges()
         changes.errors += self.workloads.errors
         self.workloads.errors.clear()
+        self.slices.report(changes)
         return changes
 
     # Questions.
@@ -287,56 +292,6 @@ class Cache:
         if admitted := self.workloads.of_pod(pod):
             return admitted.charged.queue
         return self.usage.queue_or_default(pod.metadata.namespace, pod_option(pod, QUEUE))
-
-    def describe(
-        self, key: str, members: Sequence[Member], scheduled: Sequence[Pod] = (), *, resumes: bool = False
-    ) -> Workload:
-        """Returns the workload that these members make. One that joins an admitted one shares its terms."""
-        first = members[0]
-        workload = Workload(
-            key=key,
-            created=min(each.created for each in members),
-            gpus=0,
-            queue=next((each.queue for each in members if each.options.queue), first.queue),
-            priority=max(each.pod.spec.priority for each in members),
-            features=features_of([each.pod for each in members]),
-            members=tuple(members),
-            requested_queue=next((each.options.queue for each in members if each.options.queue), "")[:253],
-            preemptible=all(each.options.preemptible for each in members),
-            scheduled=tuple(scheduled),
-            resumes=resumes,
-        )
-        # A gang's new revision may be in another queue.
-        joined = self.replacements.joined(workload)
-        if joined and not (workload.gang and is_rolling_out([first.pod, *joined.pods])):
-            terms = joined.charged
-            workload = replace(
-                workload,
-                queue=terms.queue,
-                requested_queue=terms.requested_queue,
-                preemptible=terms.preemptible,
-            )
-        if self.replacements.is_elastic(workload):  # Once it runs, it has its gang's priority.
-            priority = max(each.priority for each in (workload, joined) if each)
-            workload = replace(workload, elastic=True, priority=priority)
-        estimates = self.costs.estimates(workload)
-        cheapest, possible = [each[0] for each in estimates], [c for each in set(estimates) for c in each]
-        gpus, bypass = sum(cost.gpus for cost in cheapest), None
-        if not workload.unallocated:
-            bypass = Bypass.NEEDS_NO_GPU
-        elif not workload.elastic and self.replacements.is_replacement(workload, gpus):
-            bypass = Bypass.REPLACEMENT
-        elif self.moves.places_for(workload):
-            bypass = Bypass.MOVED
-        return replace(
-            workload,
-            gpus=gpus / UNIT,
-            features=limited(workload.features, self.usage.tree.max_run_times.get(workload.queue)),
-            hash=key if bypass or key in self.reservations else equivalence_hash(workload),
-            hardware=replace(hardware_of(cheapest), model=hardware_of(possible).model),
-            bypass=bypass,
-            least_usage=usage_of(cheapest) if estimates else None,
-        )
 
     def describe_again(self, workload: Workload) -> Workload:
         return self.describe(workload.key, workload.members, workload.scheduled, resumes=workload.resumes)
@@ -368,8 +323,9 @@ class Cache:
         for pod in (pod for victim in victims for pod in victim.pods):
             self.workloads.mark_evicting(pod, now, max_grace_period)
 
-    def _follow(self, step: Regrouping) -> None:
-        for changes, follow in ((step.indexed, self._follow_workload), (step.wholes, self._follow_whole)):
+    def _follow(self, step: Regrouping, now: float) -> None:
+        whole = partial(self._follow_whole, now=now)
+        for changes, follow in ((step.indexed, self._follow_workload), (step.wholes, whole)):
             for change in changes:
                 either = change.new or change.old
                 assert either is not None
@@ -382,7 +338,10 @@ class Cache:
         old, new, _ = change
         for each in filter(None, (old, new)):
             self.eviction_order.workload_changed(each)
-        if self.movable.update(either.key, new) and old:
+        self.slices.workload_changed(old, new)
+        states = (self.slices.state(claim.key) for claim in either.running.claims)
+        is_running = not any(each.suspension or each.suspending for each in states)
+        if self.movable.update(either.key, new, is_running=is_running) and old:
             self.notify(ClusterEvent.DEVICE_FREED)  # It has just been marked movable.
         if old and (gang := self.workloads.elastic_gangs.get(either.key)) and gang.spares_any_of(old):
             self.notify(ClusterEvent.DEVICE_FREED)  # A member that had to stay can now be evicted.
@@ -394,9 +353,9 @@ class Cache:
         if borrows and new and new.charged.usage != (old and old.charged.usage):
             self.notify(ClusterEvent.QUOTA_BORROWED)
 
-    def _follow_whole(self, change: WorkloadChange, either: AdmittedWorkload) -> None:
+    def _follow_whole(self, change: WorkloadChange, either: AdmittedWorkload, now: float) -> None:
         old, new, completed = change
         if either.running.claims or (old and old.running.claims):
             self._changes.charges.append((old, new))
-        if run := self._runs.follow(either.key, new, completed):
+        if run := self._runs.follow(either.key, new, completed, now):
             self._changes.runs.append(run)

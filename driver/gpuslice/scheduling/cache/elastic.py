@@ -12,7 +12,7 @@ from gpuslice.scheduling.cache.parts import parts_of
 from gpuslice.scheduling.cluster.resources import UNIT
 from gpuslice.scheduling.cluster.transaction import RunningWorkload
 from gpuslice.scheduling.gang.elastic import Minimum, Surplus
-from gpuslice.scheduling.quota.cost import UNKNOWN_PRODUCT, CostModel, charged_allocation
+from gpuslice.scheduling.quota.cost import UNKNOWN_PRODUCT, CostModel, charged_allocation, less_suspended
 from gpuslice.scheduling.quota.usage import plus
 from gpuslice.scheduling.workload import AdmittedWorkload, Usage
 
@@ -59,9 +59,9 @@ class ElasticGangs:
         surplus = Surplus(whole.pods, minimum, _has_gpus_in(whole))
         member_of = _Members(whole, self._costs, self._unused_key, before.elastic if before else ()).of
         elastic = list(map(member_of, surplus.elastic()))
-        if not elastic or any(UNKNOWN_PRODUCT in each.charged.usage for each in elastic):
+        if not elastic or any(UNKNOWN_PRODUCT in each.charged.in_full for each in elastic):
             return None
-        return ElasticGang(whole, _without(whole, elastic), elastic, surplus, member_of)
+        return ElasticGang(whole, _without(self._costs, whole, elastic), elastic, surplus, member_of)
 
     def needed_of(self, whole: AdmittedWorkload, pods: Sequence[Pod]) -> list[Pod]:
         """Returns those of these pods that would not be elastic if they joined the gang in this order."""
@@ -78,9 +78,9 @@ class ElasticGangs:
     def _minimum_for(self, whole: AdmittedWorkload) -> Minimum | None:
         """Returns None for what is protected or on its way out, or is tied to another gang or queue."""
         charged = whole.charged
-        if not (self.minimums and charged.preemptible) or whole.gone_by is not None:
+        if not (self.minimums and charged.preemptible) or whole.gone_by is not None or whole.suspending:
             return None
-        if whole.others or whole.is_daemon or charged.in_transit or UNKNOWN_PRODUCT in charged.usage:
+        if whole.others or whole.is_daemon or charged.in_transit or UNKNOWN_PRODUCT in charged.in_full:
             return None
         gangs = set(map(gang_of, whole.pods))
         return self.minimums.get(gang) if len(gangs) == 1 and (gang := gangs.pop()) else None
@@ -113,29 +113,33 @@ class _Members:
             return made
         own = [each for each in running.claims if each.metadata.uid in self._charged]
         usage = self._costs.usage(map(charged_allocation, own))
-        made = _part_of(self._whole, running, usage, [each.metadata.uid for each in own])
+        made = _part_of(self._costs, self._whole, running, usage, self._charged)
         made = self._made[running.key] = replace(made, elastic_in=self._whole.key)
         return made
 
 
-def _without(whole: AdmittedWorkload, members: Collection[AdmittedWorkload]) -> AdmittedWorkload:
-    gone, usage = {part for each in members for part in parts_of(each.running)}, whole.charged.usage
+def _without(
+    costs: CostModel, whole: AdmittedWorkload, members: Collection[AdmittedWorkload]
+) -> AdmittedWorkload:
+    gone, usage = {part for each in members for part in parts_of(each.running)}, whole.charged.in_full
     for each in members:
-        usage = plus(usage, each.charged.usage, -1)
+        usage = plus(usage, each.charged.in_full, -1)
     pods = tuple(each for each in whole.running.pods if each[0].metadata.uid not in gone)
     claims = tuple(each for each in whole.running.claims if each.key not in gone)
-    charged = set(whole.charged.claims).intersection(each.metadata.uid for each in claims)
     usage = {product: amount for product, amount in usage.items() if amount}
-    return _part_of(whole, RunningWorkload(whole.key, pods, claims, 0), usage, charged)
+    return _part_of(
+        costs, whole, RunningWorkload(whole.key, pods, claims, 0), usage, set(whole.charged.claims)
+    )
 
 
 def _part_of(
-    whole: AdmittedWorkload, running: RunningWorkload, usage: Usage, charged: Iterable[str]
+    costs: CostModel, whole: AdmittedWorkload, running: RunningWorkload, usage: Usage, among: Collection[str]
 ) -> AdmittedWorkload:
-    running.gpus = sum(usage.values()) / UNIT
-    return replace(
-        whole, running=running, charged=replace(whole.charged, usage=usage, claims=tuple(sorted(charged)))
-    )
+    own = [each for each in running.claims if each.metadata.uid in among]
+    uids = tuple(sorted(each.metadata.uid for each in own))
+    charged = less_suspended(costs, replace(whole.charged, usage=usage, suspended=None, claims=uids), own)
+    running.gpus = sum(charged.usage.values()) / UNIT
+    return replace(whole, running=running, charged=charged)
 
 
 def _terms(workload: AdmittedWorkload) -> tuple[object, ...]:

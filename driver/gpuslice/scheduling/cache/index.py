@@ -21,6 +21,9 @@ class WorkloadIndex:
         self.on_node: defaultdict[str, set[RunningWorkload]] = defaultdict(set)
         """The workloads whose room on each node could ever be had."""
         self.terminating: dict[str, AdmittedWorkload] = {}
+        self.suspending: dict[str, AdmittedWorkload] = {}
+        self.suspended: dict[str, dict[AdmittedWorkload, None]] = {}
+        """The workloads that have a suspended slice, by queue."""
         self.priorities: Counter[int] = Counter()
         self.gpu_priorities: defaultdict[str, Counter[int]] = defaultdict(Counter)
         """The priorities of the workloads that hold claims, by queue."""
@@ -79,9 +82,13 @@ class WorkloadIndex:
         self._add_to_nodes(workload)
         for part in workload.parts:
             self.by_queue[part.charged.queue][part] = None
+            if part.charged.suspended:
+                self.suspended.setdefault(part.charged.queue, {})[part] = None
+        if workload.suspending:
+            self.suspending[key] = workload
         if workload.gone_by is not None:
             self.terminating[key] = workload
-        if workload.is_daemon and workload.charged.usage:
+        if workload.is_daemon and workload.charged.in_full:
             self._daemons.add(key)
 
     def _unindex(self, workload: AdmittedWorkload) -> None:
@@ -96,7 +103,12 @@ class WorkloadIndex:
             if not self.by_queue[part.charged.queue]:
                 del self.by_queue[part.charged.queue]
                 self.gpu_priorities.pop(part.charged.queue, None)
+            if part.charged.suspended:
+                del self.suspended[part.charged.queue][part]
+                if not self.suspended[part.charged.queue]:
+                    del self.suspended[part.charged.queue]
         self.terminating.pop(key, None)
+        self.suspending.pop(key, None)
         self._daemons.discard(key)
 
     def _index_daemons_again(self) -> None:
@@ -121,7 +133,7 @@ class WorkloadIndex:
 
     def _add_to_nodes(self, workload: AdmittedWorkload) -> None:
         """Leaves a daemon out unless a guarantee may need its GPUs, since anyone can name such an owner."""
-        if not workload.is_daemon or (workload.charged.usage and self._usage.tree.has_guarantees):
+        if not workload.is_daemon or (workload.charged.in_full and self._usage.tree.has_guarantees):
             for node in nodes_of(workload.running):
                 self.on_node[node].add(workload.running)
 

@@ -127,8 +127,11 @@ class MovableWorkloads:
         self._deployments: dict[str, str] = {}
         self.paused_until = self._last_turn = -math.inf
 
-    def update(self, key: str, workload: AdmittedWorkload | None) -> bool:
-        """Follows a change to an admitted workload, and returns whether that has made it movable."""
+    def update(self, key: str, workload: AdmittedWorkload | None, *, is_running: bool = True) -> bool:
+        """Follows a change to an admitted workload, and returns whether that has made it movable.
+
+        It is not running if any of its slices is suspended, or about to be.
+        """
         self.rooms.clear()
         before = self._remove(key)
         running = workload.running if workload and workload.gone_by is None else None
@@ -138,6 +141,8 @@ class MovableWorkloads:
         if deployment := deployment_of(pod):
             self._replicas.setdefault(deployment, {})[key] = workload
             self._deployments[key] = deployment
+        if not is_running:  # A move would lose the state that it keeps in host memory.
+            return False
         if workload.others or not is_movable(pod) or obstacle(pod, claims, self._config):
             return False
         was_moved = any(receipt.moved for receipt in map(receipt_of, claims) if receipt)

@@ -6,6 +6,7 @@ from enum import Enum, auto
 from gpuslice.api.core import Pod
 from gpuslice.api.pod_options import gang_of
 from gpuslice.api.resource import ResourceClaim
+from gpuslice.scheduling.cluster.suspension import state_of
 from gpuslice.scheduling.cluster.transaction import RunningWorkload
 from gpuslice.scheduling.quota.cost import charged_allocation, is_rebalancing
 
@@ -30,7 +31,7 @@ def facts_of(pod: Pod, node: str) -> tuple[object, ...]:
 
 
 def sizes_of(claim: ResourceClaim) -> tuple[object, ...]:
-    return charged_allocation(claim), is_rebalancing(claim)
+    return charged_allocation(claim), is_rebalancing(claim), state_of(claim).suspension is None
 
 
 def parts_of(running: RunningWorkload) -> list[str]:

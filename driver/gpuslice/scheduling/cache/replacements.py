@@ -49,7 +49,7 @@ class Replacements:
         """Returns the admitted workload with GPUs whose gang, or one of whose claims, this one shares."""
         gang, admitted = workload.gang, self._workloads
         found = (gang and admitted.of_gang(gang), *map(admitted.of_claim, workload.claims))
-        return next((each for each in found if each and each.charged.usage), None)
+        return next((each for each in found if each and each.charged.in_full), None)
 
     def _unused(self, receipt: Receipt) -> int:
         claims = self._workloads.claims_of_decision(receipt.decision_id)

@@ -9,7 +9,7 @@ from gpuslice.scheduling.decision import RunChange
 from gpuslice.scheduling.prediction.features import features_of, hardware_of
 from gpuslice.scheduling.quota.cost import CostModel
 from gpuslice.scheduling.quota.usage import UsageTracker
-from gpuslice.scheduling.workload import AdmittedWorkload, Workload
+from gpuslice.scheduling.workload import AdmittedWorkload, Features, Workload
 
 
 class RunReports:
@@ -18,17 +18,37 @@ class RunReports:
     def __init__(self, costs: CostModel, usage: UsageTracker) -> None:
         self._costs, self._usage = costs, usage
         self._largest: dict[str, Workload] = {}
+        self._suspended_since: dict[str, float] = {}
+        self._suspended_for: dict[str, float] = {}
 
-    def follow(self, key: str, new: AdmittedWorkload | None, completed: bool) -> RunChange | None:
+    def follow(self, key: str, new: AdmittedWorkload | None, completed: bool, now: float) -> RunChange | None:
         """Returns what the queue is to be told of a workload that has come, changed or gone."""
-        if new and new.running.pods and (key in self._largest or (new.charged.usage and new.gone_by is None)):
-            return RunChange(key, self._as_running(new), new.started)
+        if (
+            new
+            and new.running.pods
+            and (key in self._largest or (new.charged.in_full and new.gone_by is None))
+        ):
+            if new.charged.suspended:
+                self._suspended_since.setdefault(key, now)
+            elif (since := self._suspended_since.pop(key, None)) is not None:
+                self._suspended_for[key] = self._suspended_for.get(key, 0) + now - since
+            return self._report(new)
+        self._suspended_since.pop(key, None)
+        self._suspended_for.pop(key, None)
         return RunChange(key, None, completed=completed) if self._largest.pop(key, None) else None
 
     def again(self, workloads: WorkloadIndex, queue: str) -> list[RunChange]:
         """Describes a queue's workloads again, after a change of its `maxRunTime`."""
         running = [workloads.whole(e) for e in workloads.by_queue.get(queue, ()) if e.key in self._largest]
-        return [RunChange(each.key, self._as_running(each), each.started) for each in running]
+        return list(map(self._report, running))
+
+    def _report(self, admitted: AdmittedWorkload) -> RunChange:
+        """Leaves the time that it was suspended out of its run. Meanwhile only a deadline ends it."""
+        workload, key = self._as_running(admitted), admitted.key
+        if not admitted.charged.suspended:
+            return RunChange(key, workload, admitted.started + self._suspended_for.get(key, 0))
+        features = Features(workload.features.namespace, deadline=workload.features.deadline, endless=True)
+        return RunChange(key, replace(workload, features=features), admitted.started)
 
     def _as_running(self, admitted: AdmittedWorkload) -> Workload:
         """Describes it for the predictor, which learns of a gang at its largest though members end singly."""

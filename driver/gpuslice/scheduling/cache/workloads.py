@@ -25,6 +25,7 @@ from gpuslice.scheduling.cache.elastic import ElasticGangs
 from gpuslice.scheduling.cache.index import WorkloadIndex
 from gpuslice.scheduling.cache.parts import Stage, facts_of, parts_of, sizes_of, ties_of
 from gpuslice.scheduling.cluster.resources import UNIT
+from gpuslice.scheduling.cluster.suspension import gpu_results, state_of
 from gpuslice.scheduling.cluster.transaction import RunningWorkload
 from gpuslice.scheduling.gang.elastic import Minimum
 from gpuslice.scheduling.quota.cost import UNKNOWN_PRODUCT, CostModel, fail_safe_usage, usage_by_queue
@@ -60,6 +61,7 @@ class AdmittedWorkloads(WorkloadIndex):
         self._by_namespace: dict[str, dict[str, None]] = {}
         self._by_decision: dict[str, set[str]] = {}  # The keys of claims, by the decision on their receipts.
         self._evicting: dict[str, float] = {}
+        self._leaving: set[str] = set()  # The keys of claims that are being suspended for other work.
         self._completed: set[str] = set()
         self._stranded: set[str] = set()
         self._unpriced: set[str] = set()
@@ -121,6 +123,11 @@ class AdmittedWorkloads(WorkloadIndex):
                 self._evicting[uid] = now + grace_period(pod, max_grace_period)
             self._retie(uid, before, set(self._ties(placed[0])))
 
+    def set_leaving(self, claim: str, is_leaving: bool) -> None:
+        """Notes a change in a claim's suspension, and whether it is now being suspended for other work."""
+        (self._leaving.add if is_leaving else self._leaving.discard)(claim)
+        self._stale[claim] = None
+
     def set_minimum(self, gang: GangId, minimum: Minimum | None) -> None:
         """Notes how many members a gang needs. None forgets that, and keeps the gang whole."""
         minimums = self._gangs.minimums
@@ -155,6 +162,9 @@ class AdmittedWorkloads(WorkloadIndex):
 
     def claim(self, key: str) -> ResourceClaim | None:
         return self._claims.get(key)
+
+    def latest(self, pod: Pod) -> Pod:
+        return self._pods.get(pod.metadata.uid, (pod,))[0]
 
     def claims_of_decision(self, decision_id: str) -> list[ResourceClaim]:
         return [self._claims[key] for key in self._by_decision.get(decision_id, ())]
@@ -241,7 +251,7 @@ class AdmittedWorkloads(WorkloadIndex):
                 del self._by_namespace[whole.namespace]
         for whole in new:
             self._by_namespace.setdefault(whole.namespace, {})[whole.key] = None
-            if any(UNKNOWN_PRODUCT in part.charged.usage for part in whole.parts):
+            if any(UNKNOWN_PRODUCT in part.charged.in_full for part in whole.parts):
                 self._unpriced.add(whole.key)
             try:
                 if gang := self._gangs.divide(whole, gangs.get(whole.key)):
@@ -298,7 +308,7 @@ class AdmittedWorkloads(WorkloadIndex):
         claims = tuple(self._claims[part] for part in group if part in self._claims)
         pods, running = [pod for pod, _ in placed], RunningWorkload(key, placed, claims, 0)
         requested = min(filter(None, (pod_option(pod, names.QUEUE) for pod in pods)), default="")
-        if before and before.charged.usage and (before.running.pods or not pods):
+        if before and before.charged.in_full and (before.running.pods or not pods):
             requested = before.charged.requested_queue  # Editing a label must not move a charge.
         preemptible = all(pod_option(pod, names.PREEMPTIBLE) != "false" for pod in pods)
         default = QueueUsage("", {}, preemptible, requested_queue=requested)
@@ -316,21 +326,28 @@ class AdmittedWorkloads(WorkloadIndex):
         except Exception as error:
             self.errors.append((name_of(running), error))
             ends, starts = [None], []  # Nobody is to count on its leaving.
+        is_same_run = before is not None and (before.charged.in_full or not charges[0].in_full)
         workload = AdmittedWorkload(
             running,
             default,
             (pods[0] if pods else claims[0]).metadata.namespace,
             max((pod.spec.priority for pod in pods), default=0),
-            before.started if before and (before.charged.usage or not running.gpus) else min([now, *starts]),
+            before.started if before and is_same_run else min([now, *starts]),
             None if None in ends else max(filter(None, ends), default=now) + self._exit_timeout,
             any((owner := pod.metadata.owner) and owner.kind in ("DaemonSet", "Node") for pod in pods),
+            suspending=bool(self._leaving and self._are_leaving(claims)),
         )
         return self._charged(workload, charges)
+
+    def _are_leaving(self, claims: Sequence[ResourceClaim]) -> bool:
+        running = [each.key for each in claims if gpu_results(each) and not state_of(each).suspension]
+        return bool(running) and self._leaving.issuperset(running)
 
     def _charged(self, workload: AdmittedWorkload, charges: Sequence[QueueUsage]) -> AdmittedWorkload:
         def part(charged: QueueUsage, *others: AdmittedWorkload) -> AdmittedWorkload:
             queue = self._usage.queue_or_default(workload.namespace, charged.requested_queue)
-            charged = replace(charged, queue=queue, terminating=workload.gone_by is not None)
+            is_leaving = workload.gone_by is not None or (workload.suspending and charged.preemptible)
+            charged = replace(charged, queue=queue, terminating=is_leaving)
             return replace(workload, charged=charged, others=others)
 
         return part(charges[0], *map(part, charges[1:]))

@@ -4,6 +4,7 @@ from collections.abc import Collection
 
 from msgspec.structs import replace
 
+from gpuslice.api.names import DRIVER
 from gpuslice.api.resource import DeviceClass, ResourceClaim, ResourceSlice
 from gpuslice.api.share import as_resized
 from gpuslice.scheduling.cluster.demand import DemandProfile
@@ -11,6 +12,7 @@ from gpuslice.scheduling.cluster.devices import Devices
 from gpuslice.scheduling.cluster.labels import Mask
 from gpuslice.scheduling.cluster.nodes import Nodes
 from gpuslice.scheduling.cluster.selectors import SelectorBudgets
+from gpuslice.scheduling.cluster.suspension import ClaimState, state_of
 
 
 class Cluster:
@@ -27,6 +29,8 @@ class Cluster:
         self._no_node = self.nodes.row("")  # stands in where devices are known, but no node is
         self.devices = Devices(self.nodes)
         self.classes: dict[str, DeviceClass] = {}
+        self.suspended: dict[str, ClaimState] = {}
+        """The states of the suspended claims, by uid."""
         self.demand = DemandProfile()
         self.selector_budgets = SelectorBudgets(self.classes)
 
@@ -57,19 +61,32 @@ class Cluster:
     def remove_class(self, name: str) -> bool:
         return self.classes.pop(name, None) is not None
 
-    def set_claim(self, claim: ResourceClaim) -> bool:
-        """Records the claim's allocation, as resized, under its uid. An unallocated claim takes nothing."""
-        allocation = as_resized(claim).status.allocation
-        return self.devices.set_allocation(
-            claim.metadata.uid, allocation.devices.results if allocation else ()
+    def set_claim(self, claim: ResourceClaim, state: ClaimState | None = None) -> bool:
+        """Records the claim's allocation, as resized, under its uid. An unallocated claim takes nothing.
+
+        A suspended claim takes its GPUs for as long as it is booked. The `state` is its own, unless given.
+        """
+        allocation, uid, state = (
+            as_resized(claim).status.allocation,
+            claim.metadata.uid,
+            state or state_of(claim),
         )
+        results = allocation.devices.results if allocation else ()
+        self.suspended.pop(uid, None)
+        if state.suspension:
+            self.suspended[uid] = state
+        return self.devices.set_allocation(uid, (e for e in results if state.is_booked or e.driver != DRIVER))
 
     def remove_claim(self, uid: str) -> bool:
+        self.suspended.pop(uid, None)
         return self.devices.set_allocation(uid, ())
 
     def overcommitted(self) -> list[frozenset[str]]:
-        """Returns the uids of the claims on each device or shared counter that is overcommitted."""
-        return self.devices.overcommitted()
+        """Returns the uids of the claims on each device or shared counter that is overcommitted.
+
+        Suspended claims do not count, since their room may be lent.
+        """
+        return self.devices.overcommitted(self.suspended)
 
     def known_nodes(self) -> Mask:
         """Returns the rows of every node that a Node or a slice names."""

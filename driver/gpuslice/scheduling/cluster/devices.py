@@ -5,7 +5,7 @@ decision filters and scores every device at once. Allocations are kept apart fro
 first, and a slice that vanishes for a while frees nothing.
 """
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache
 
@@ -173,12 +173,11 @@ class Devices:
         for pool in {device[:2] for device in touched} & self.counters_left.keys():
             self._update_counters(pool)
 
-    def overcommitted(self) -> list[frozenset[str]]:
+    def overcommitted(self, ignored: Container[str] = ()) -> list[frozenset[str]]:
         groups = [
-            frozenset(uid for uid, _ in consumers)
+            frozenset(uid for uid, _ in consumers if uid not in ignored)
             for device, consumers in self._consumers.items()
-            if (len(consumers) > 1 and any(amounts is None for _, amounts in consumers))
-            or ((entry := self.entry(device)) and self._exceeded(entry, len(consumers)))
+            if self._exceeded(device, consumers) and self._exceeded(device, consumers, ignored)
         ]
         for pool, left in self.counters_left.items():
             groups += [
@@ -193,9 +192,17 @@ class Devices:
             ]
         return list(dict.fromkeys(groups))
 
-    @staticmethod
-    def _exceeded(entry: DeviceEntry, consumers: int) -> bool:
-        return min(entry.free.values(), default=0) < 0 if entry.kind.shared else consumers > 1
+    def _exceeded(
+        self, device: DeviceId, consumers: list[tuple[str, Amounts | None]], ignored: Container[str] = ()
+    ) -> bool:
+        entry = self.entry(device)
+        free = entry.free if entry else {}
+        if ignored:
+            given_back = [each for uid, amounts in consumers if uid in ignored for each in amounts or ()]
+            free = {name: left + sum(n for of, n in given_back if of == name) for name, left in free.items()}
+            consumers = [each for each in consumers if each[0] not in ignored]
+        is_exclusive = (entry and not entry.kind.shared) or any(amounts is None for _, amounts in consumers)
+        return (len(consumers) > 1 and is_exclusive) or min(free.values(), default=0) < 0
 
     def _rebuild(self, pool_id: PoolId) -> None:
         """Brings a pool's entries into line with its slices. An unchanged device keeps its entry."""

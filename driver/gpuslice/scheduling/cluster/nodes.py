@@ -11,6 +11,7 @@ from enum import StrEnum
 from functools import lru_cache
 
 import numpy as np
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from gpuslice.api.core import CsiNode, Namespace, Node, Pod
@@ -19,7 +20,7 @@ from gpuslice.scheduling.cluster.affinity import AffinityIndex, PlacedPod, place
 from gpuslice.scheduling.cluster.domains import Domains
 from gpuslice.scheduling.cluster.labels import Labels, Mask, equalities
 from gpuslice.scheduling.cluster.node_table import NodeAmounts, NodeTable, set_or_remove
-from gpuslice.scheduling.cluster.resources import PODS, effective_requests, host_ports
+from gpuslice.scheduling.cluster.resources import MEMORY, PODS, effective_requests, host_ports
 from gpuslice.scheduling.cluster.volumes import Volumes, attachment_limits, volume_claims
 
 _CORDON = Taint(key="node.kubernetes.io/unschedulable", effect="NoSchedule")
@@ -82,6 +83,11 @@ def pod_info(pod: Pod, row: int) -> PodInfo:
     return PodInfo(placed=placed_pod(pod, row), requests=requests, volume_claims=volume_claims(pod))
 
 
+def with_more_memory(info: PodInfo, amount: int) -> PodInfo:
+    requests = info.requests | {MEMORY: info.requests.get(MEMORY, 0) + amount}
+    return replace(info, requests={name: number for name, number in requests.items() if number})
+
+
 @lru_cache(maxsize=4096)
 def _interned(requests: tuple[tuple[str, int], ...]) -> dict[str, int]:
     """Returns one dict for all the pods that request the same. It must never be changed."""
@@ -100,6 +106,8 @@ class Nodes:
         self.volumes = Volumes(self._table)
         self.nominees: dict[str, Pod] = {}
         """The unbound pods that kube-scheduler has nominated for a node, by uid. No filter counts them."""
+        self.host_memory: dict[str, int] = {}
+        """The bytes of GPU state that each pod holds on top of its requests, by uid."""
         self._pods: dict[str, tuple[PodInfo, int]] = {}
         self._pods_at: Counter[int] = Counter()
         self._pinned: set[str] = set()
@@ -145,6 +153,8 @@ class Nodes:
         if pod.finished:
             return self.remove_pod(uid)
         info = pod_info(pod, self._table.row(node_name))
+        if uid in self.host_memory:
+            info = with_more_memory(info, self.host_memory[uid])
         if uid in self._pods and self._pods[uid][0] == info:
             return False
         old = self._take_pod(uid)
@@ -153,7 +163,17 @@ class Nodes:
             self._vacate_if_unused(self.name(old.placed.row))
         return True
 
+    def set_host_memory(self, uid: str, amount: int) -> bool:
+        """Counts the state of a pod's suspended slices against its node. Returns whether that has shrunk."""
+        more = amount - self.host_memory.get(uid, 0)
+        if not (more and (info := self.pod(uid))):
+            return False
+        set_or_remove(self.host_memory, uid, amount or None)
+        self.swap_pod(uid, with_more_memory(info, more))
+        return more < 0
+
     def remove_pod(self, uid: str) -> bool:
+        self.host_memory.pop(uid, None)
         old = self._take_pod(uid)
         if old is not None:
             self._vacate_if_unused(self.name(old.placed.row))

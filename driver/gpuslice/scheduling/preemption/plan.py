@@ -37,7 +37,7 @@ class Plan:
     placements: tuple[Placed, ...]
     waits_for: tuple[RunningWorkload, ...]
     footprint: Footprint = field(default_factory=dict, init=False, repr=False)
-    """Caches what the plan takes. It is empty until `fully_reserved_gpus` first needs it."""
+    """Caches what the plan takes. It is empty until `footprint_of` first needs it."""
 
 
 @contextmanager
@@ -138,7 +138,7 @@ def fully_reserved_gpus(
     full = np.zeros_like(devices.live)
     most = [{name: kind.total(name) - least[name] for name in least} for kind in devices.kinds]
     for plan in plans:
-        for device, taken in _footprint(plan).items():
+        for device, taken in footprint_of(plan).items():
             if (entry := devices.entry(device)) and entry.kind.is_gpu:
                 room = most[entry.kind.number]
                 full[entry.index] |= taken is None or any(taken[name] > room[name] for name in room)
@@ -166,10 +166,10 @@ def restrict_to_nodes(plan: Plan, nodes: Collection[str]) -> Plan:
 def is_same_room(plan: Plan, other: Plan) -> bool:
     """Returns whether two plans for the same pods take the same, and wait for the same workloads."""
     nodes, other_nodes = ([placed.node for placed in each.placements] for each in (plan, other))
-    return (nodes, plan.waits_for, _footprint(plan)) == (other_nodes, other.waits_for, _footprint(other))
+    return (nodes, plan.waits_for, footprint_of(plan)) == (other_nodes, other.waits_for, footprint_of(other))
 
 
-def _footprint(plan: Plan) -> Footprint:
+def footprint_of(plan: Plan) -> Footprint:
     if not plan.footprint:
         for allocation in (each for placed in plan.placements for each in placed.allocations.values()):
             for device, amounts in shares_of(allocation.devices.results):

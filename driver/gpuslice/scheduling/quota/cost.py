@@ -25,8 +25,10 @@ from gpuslice.scheduling.cluster.cluster import Cluster
 from gpuslice.scheduling.cluster.labels import Mask
 from gpuslice.scheduling.cluster.resources import UNIT, DeviceKind, billionths, consumption
 from gpuslice.scheduling.cluster.selectors import MATCHES, SelectorBudget, selector_results
+from gpuslice.scheduling.cluster.suspension import state_of
 from gpuslice.scheduling.outcomes import InvalidRequest, Placed
 from gpuslice.scheduling.placement.requests import DeviceRequest, read_requests
+from gpuslice.scheduling.quota.tree import QueueTree
 from gpuslice.scheduling.quota.usage import plus
 from gpuslice.scheduling.workload import Bypass, QueueUsage, Usage, Workload
 
@@ -196,10 +198,19 @@ def _part(product: str, whole: int, totals: tuple[int, int], amounts: dict[str, 
 
 
 def with_receipts(
-    costs: CostModel, workload: Workload, placements: Sequence[Placed], continues: Receipt | None
+    costs: CostModel,
+    tree: QueueTree,
+    workload: Workload,
+    placements: Sequence[Placed],
+    continues: Receipt | None = None,
 ) -> list[Placed]:
     """Adds a receipt to each allocation. A replacement names the earlier decision that it `continues`."""
-    receipt = Receipt(version=VERSION, queue=workload.requested_queue, preemptible=workload.preemptible)
+    receipt = Receipt(
+        version=VERSION,
+        queue=workload.requested_queue,
+        preemptible=workload.preemptible,
+        shim=tree.watches(workload.queue),
+    )
     allocations = {uid: each for placed in placements for uid, each in placed.allocations.items()}
     changed = msgspec.structs.replace
     if all(is_replaced(pod) and not pod.spec.node_name for pod in workload.pods):
@@ -233,12 +244,25 @@ def usage_by_queue(
         usage, in_transit = costs.usage(map(charged_allocation, own)), None
         if old := next((each for each in before if each.claims == uids), None):
             if UNKNOWN_PRODUCT in usage:  # Its ResourceSlice is away, as when kubelet restarts.
-                usage = old.usage
-            elif sum(usage.values()) < sum(old.usage.values()) and any(map(is_rebalancing, own)):
-                usage, in_transit = old.usage, plus(old.usage, usage, -1)
+                usage = old.in_full
+            elif sum(usage.values()) < sum(old.in_full.values()) and any(map(is_rebalancing, own)):
+                usage, in_transit = old.in_full, plus(old.in_full, usage, -1)
         preemptible = any(each for _, each in groups[requested])
-        found.append(QueueUsage("", usage, preemptible, False, requested, uids, in_transit))
-    return [each for each in found if each.usage] or [default]
+        charged = QueueUsage("", usage, preemptible, False, requested, uids, in_transit)
+        found.append(less_suspended(costs, charged, own))
+    return [each for each in found if each.in_full] or [default]
+
+
+def less_suspended(costs: CostModel, charged: QueueUsage, claims: Sequence[ResourceClaim]) -> QueueUsage:
+    """Moves the part of a charge that is for those of its claims which are suspended out of its usage."""
+    if not (suspended := [each for each in claims if state_of(each).suspension]):
+        return charged
+    if len(suspended) == len(claims):
+        return replace(charged, usage={}, suspended=charged.usage, in_transit=None)
+    less = costs.usage(map(charged_allocation, suspended))
+    less = {product: amount for product, amount in less.items() if product in charged.usage}
+    usage = {product: amount for product, amount in plus(charged.usage, less, -1).items() if amount > 0}
+    return replace(charged, usage=usage, suspended=less)
 
 
 def fail_safe_usage(

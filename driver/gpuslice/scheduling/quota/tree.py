@@ -1,10 +1,10 @@
 """Arranges the GPUQueues as a tree of quotas, and finds the queues that a namespace may use."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from decimal import Decimal
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from gpuslice.api.errors import BadInput
 from gpuslice.api.names import QUEUE
@@ -12,12 +12,15 @@ from gpuslice.api.queue import Budget, GPUQueue, QueueSpec, is_model
 from gpuslice.api.times import parse_duration
 from gpuslice.scheduling.cluster.labels import Requirements, requirements, selects
 from gpuslice.scheduling.cluster.resources import UNIT
+from gpuslice.scheduling.quota.policies import IdleRule, ReclaimRule, read_idle, read_reclaim
 from gpuslice.scheduling.workload import Usage
 
 UNQUEUED = ""
 """The queue of namespaces that no GPUQueue selects. It has no guarantee and no limit."""
 
 MAX_DEPTH = 16
+
+Rule = TypeVar("Rule", IdleRule, ReclaimRule)
 
 
 class RunLimit(NamedTuple):
@@ -99,6 +102,12 @@ class QueueTree:
             self.own[name] = self._share_out(self.whole[name], children[name])
         self.has_guarantees = any(quota.guarantee for quota in self.whole.values())
         self.max_run_times = {name: limit for name in self.specs if (limit := self._max_run_time(name))}
+        self.idle: dict[str, IdleRule] = self._inherited(
+            "idle", lambda name, spec: read_idle(name, spec.idle) if spec.idle else None
+        )
+        self._reclaim: dict[str, ReclaimRule] = self._inherited(
+            "reclaim", lambda _, spec: read_reclaim(spec.reclaim) if spec.reclaim else None
+        )
 
         self._naming: defaultdict[str, list[str]] = defaultdict(list)
         # Selectors by a label that they require, so that a namespace is not tested against every queue.
@@ -130,6 +139,41 @@ class QueueTree:
     def queue_of(self, namespace: str, labels: Mapping[str, str], requested: str = "") -> str:
         """Returns a pod's queue. Raises `BadInput` if its namespace may not use the one that it requests."""
         return self.choose(namespace, self.queues_for(namespace, labels), requested)
+
+    def reclaim_of(self, queue: str) -> ReclaimRule:
+        return self._reclaim.get(queue) or ReclaimRule()
+
+    def suspends(self, queue: str) -> bool:
+        """Returns whether either of the queue's policies suspends its slices."""
+        idle = self.idle.get(queue)
+        return (idle is not None and idle.action == "suspend") or self.reclaim_of(queue).suspends
+
+    def watches(self, queue: str) -> bool:
+        """Returns whether the queue's policies need to know what its slices do."""
+        return queue in self.idle or self.reclaim_of(queue).suspends
+
+    def oversubscription(self, queue: str) -> float:
+        return idle.oversubscription if (idle := self.idle.get(queue)) else 1
+
+    def policies_changed_since(self, old: "QueueTree") -> set[str]:
+        changed = (*self.idle.items() ^ old.idle.items(), *self._reclaim.items() ^ old._reclaim.items())
+        return {queue for queue, _ in changed}
+
+    def _inherited(self, field: str, read: Callable[[str, QueueSpec], Rule | None]) -> dict[str, Rule]:
+        """Returns each queue's rule. One that cannot be read does nothing, nor does its parent's apply."""
+        stated: dict[str, Rule | None] = {}
+        for name, spec in self.specs.items():
+            try:
+                if rule := read(name, spec):
+                    stated[name] = rule
+            except BadInput as error:
+                stated[name] = None
+                self.problems.setdefault(name, f"its {field} policy is not in force, because of {error}")
+        nearest = (
+            (name, next((stated[each.name] for each in quota.lineage() if each.name in stated), None))
+            for name, quota in (self.whole.items() if stated else ())
+        )
+        return {name: rule for name, rule in nearest if rule}
 
     def _max_run_time(self, name: str) -> RunLimit | None:
         for quota in self.whole[name].lineage():

@@ -61,6 +61,7 @@ class UsageTracker:
         self._allowed: dict[str, tuple[str, ...] | None] = {}  # None while there are no GPUQueues.
         self._unchecked: dict[str, None] = {}
         self._totals: dict[tuple[str, bool, bool], Usage] = {}
+        self._protected_suspended: dict[str, Usage] = {}
         self.past = Past()
         self.set_tree(QueueTree())
 
@@ -134,6 +135,10 @@ class UsageTracker:
             if any((total := plus(self._totals.pop(key, {}), charged.usage, times)).values()):
                 self._totals[key] = total
             self._add_to_lineage(charged, times)
+        if charged.suspended and not (charged.preemptible or charged.terminating):
+            total = plus(self._protected_suspended.pop(charged.queue, {}), charged.suspended, times)
+            if any(total.values()):
+                self._protected_suspended[charged.queue] = total
 
     def reserve(self, charged: QueueUsage, times: int = 1) -> None:
         """Counts, like `add`, a workload that has yet to start. No other is evicted for what that borrows."""
@@ -157,9 +162,13 @@ class UsageTracker:
         return _covers(own, plus(self._staying[own], without, -1) if without else self._staying[own], usage)
 
     def covers_protected(self, queue: str, usage: Usage, leaving: Usage | None = None) -> bool:
-        """Returns whether the guarantee holds this usage beside the protected work that is not `leaving`."""
+        """Returns whether the guarantee holds this usage beside the protected work that is not `leaving`.
+
+        Suspended work counts here, or a queue could have any amount that nobody can reclaim.
+        """
         own = self.tree.own[queue]
-        return not self.tree.specs or _covers(own, plus(self._protected[own], leaving or {}, -1), usage)
+        protected = plus(self._protected[own], self._protected_suspended.get(queue, {}))
+        return not self.tree.specs or _covers(own, plus(protected, leaving or {}, -1), usage)
 
     def may_reclaim(self, queue: str, usage: Usage) -> bool:
         """Returns whether the queue's own guarantee covers this usage, or that of a queue above it."""
