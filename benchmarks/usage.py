@@ -21,6 +21,7 @@ from typing import Any
 
 import msgspec
 
+from benchmarks import usage_page
 from benchmarks import usage_rig as rig
 from benchmarks.report import Report
 from benchmarks.usage_rig import NAMESPACES, NODES, PODS_AN_HOUR, QUEUES, SLICES, Plain, Slice
@@ -46,7 +47,7 @@ from gpuslice.sandbox.processes import free_port
 from gpuslice.scheduling.config import SchedulerConfig
 from gpuslice.scheduling.prediction.predictor import Predictor
 
-PARTS = ("leader", "history")
+PARTS = ("leader", "history", "page")
 MB = 1e6
 _LONGEST_TURN = 0.05
 _ROUNDS = 2
@@ -58,7 +59,7 @@ def main() -> int:
     parser.add_argument("--part", choices=PARTS, help="run only this part")
     part = parser.parse_args().part
     report = Report(f"Usage: {NODES} nodes, {SLICES} slices, {NAMESPACES} namespaces, a million pods a month")
-    for name, measure in zip(PARTS, (_leader, _history), strict=True):
+    for name, measure in zip(PARTS, (_leader, _history, usage_page.measure), strict=True):
         if part in (None, name):
             with (
                 tempfile.TemporaryDirectory(prefix="gpuslice-usage-") as folder,

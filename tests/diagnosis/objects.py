@@ -4,9 +4,14 @@ from msgspec.structs import replace
 
 from gpuslice.api import health
 from gpuslice.api.decode import convert
+from gpuslice.api.grant import APPLIED, SUSPENSION_GRANTED, Grant, GrantStatus, SliceSize, device_statuses
+from gpuslice.api.meta import Condition
+from gpuslice.api.suspension import Activity, Cause, Suspension
 from gpuslice.commands.diagnosis.objects import Event, Node, Pod
 from gpuslice.plugin.devices.inventory import resource_slice
 from gpuslice.sandbox.hollow import as_discovered
+
+SUSPENDED_AT = 1_800_000_000
 
 
 def gpu_slice(node="a", gpus="2xL4", out=(), state="sick", reason="Xid"):
@@ -55,3 +60,35 @@ def event(reason, message, by="gpuslice-controller", on="p"):
         "involvedObject": {"name": on},
     }
     return convert(plain | {"type": "Warning"}, Event)
+
+
+def grant_status(cause=None, *, before=None, answer=None, said=None, grant=None, **activity):
+    """A grant to suspend for `cause`, or to run. The node's reason is `answer`, the controller's `said`."""
+
+    def condition(kind, reason):
+        status = str(reason in ("Granted", "Suspended", "Resumed"))
+        return Condition(
+            type=kind, status=status, reason=reason, message=f"why {reason}", observed_generation=1
+        )
+
+    size = SliceSize(memory=20 << 30, compute=10)
+    made = Grant(
+        generation=int(bool(cause or before)),
+        figures=size,
+        before=size,
+        suspension=cause and Suspension(cause=Cause(cause), since=SUSPENDED_AT),
+        suspension_before=before and Suspension(cause=Cause(before), since=SUSPENDED_AT),
+        activity=Activity(**activity),
+        **grant or {},
+    )
+    reasons = {APPLIED: answer, SUSPENSION_GRANTED: said}
+    return GrantStatus(grant=made, conditions=tuple(condition(*each) for each in reasons.items() if each[1]))
+
+
+def suspended(cause="Idle", **more):
+    return grant_status(cause, answer="Suspended", suspended=True, **more)
+
+
+def with_grant(claim, status):
+    entries = device_statuses(claim, [(each, status) for each in claim.status.allocation.devices.results])
+    return replace(claim, status=replace(claim.status, devices=tuple(entries)))

@@ -30,10 +30,12 @@ def ui(kubeconfig, *words):
 
 
 @contextmanager
-def dead_cluster(folder):
-    """Yields a kubeconfig whose server is a port of our own that refuses connections."""
+def dead_cluster(folder, *, silent=False):
+    """Yields a kubeconfig whose server is a port of our own, which refuses connections or never answers."""
     with socket.socket() as held:
         held.bind(("127.0.0.1", 0))
+        if silent:
+            held.listen()
         config = {
             "current-context": "dead",
             "clusters": [

@@ -3,6 +3,7 @@
 import http.client
 import re
 import socket
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from urllib.parse import urlsplit
 
@@ -13,6 +14,7 @@ from tests.ui.running import dead_cluster, ui
 
 pytestmark = pytest.mark.oldest
 PATHS = ["", "queues", "usage", "usage.csv", "workloads/a/job/b", "api/map", "assets/app.js"]
+VIEWS = ["api/map", "api/queues", "api/usage", "api/advice", "api/workload?namespace=a&workload=pod/b"]
 
 
 @pytest.fixture(scope="module")
@@ -82,9 +84,18 @@ def test_every_file_that_the_page_loads_is_in_the_package_and_no_other_is_served
     assert ask(address, "assets/../server.py")[0] == ask(address, "assets/..%2fserver.py")[0] == 404
 
 
-@pytest.mark.parametrize(
-    "path", ["api/map", "api/queues", "api/usage", "api/advice", "api/workload?namespace=a&workload=pod/b"]
-)
+@pytest.mark.slow
+def test_each_view_says_so_when_the_cluster_takes_its_connection_and_stays_silent(tmp_path):
+    with (
+        dead_cluster(tmp_path, silent=True) as kubeconfig,
+        ui(kubeconfig) as printed,
+        ThreadPoolExecutor(5) as pool,
+    ):
+        replies = list(pool.map(lambda path: ask(urlsplit(printed), path)[:2], VIEWS))
+    assert replies == [(503, "the API server has not answered for 5 s")] * len(VIEWS)
+
+
+@pytest.mark.parametrize("path", VIEWS)
 def test_each_view_says_that_the_cluster_does_not_answer(address, path):
     status, text, _ = ask(address, path)
     assert status == 503 and "no answer from the API server" in text and "SSLContext" not in text

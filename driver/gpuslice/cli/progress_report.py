@@ -1,4 +1,4 @@
-"""Prints the progress and the result of a request of `resize` or `rebalance`."""
+"""Prints the progress and the result of a request of `resize`, `rebalance`, `suspend` or `resume`."""
 
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING

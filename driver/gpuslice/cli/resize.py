@@ -1,12 +1,13 @@
 """Defines the command `gpuslice resize`."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
+from functools import partial
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from gpuslice.api.errors import BadInput
-from gpuslice.cli import completion, options, progress_report, terminal
+from gpuslice.cli import claim_requests, completion, options, progress_report, terminal
 from gpuslice.cli.interrupts import run_async
 
 if TYPE_CHECKING:
@@ -20,13 +21,15 @@ app = typer.Typer()
 @app.command("resize")
 def resize(
     names: Annotated[
-        list[str],
+        list[str] | None,
         typer.Argument(
             metavar="POD | CLAIM | KIND/NAME",
             help="The pod or claim to resize, or what owns the pods, such as job/train or deploy/web.",
             autocompletion=completion.targets,
+            show_default=False,
         ),
-    ],
+    ] = None,
+    selector: claim_requests.Selector = "",
     memory: Annotated[
         str | None, typer.Option(metavar="SIZE", help="The new GPU memory, such as 12Gi.")
     ] = None,
@@ -63,67 +66,31 @@ def resize(
     exits with 1 on a refusal or a timeout. A timeout does not cancel the request. Pods that are made later
     get the size in their template.
     """
-    from gpuslice.commands.targets.arguments import read_targets
-
     wanted = _wanted(memory, compute, limit)
     seconds = options.seconds("--timeout", progress_report.TIMEOUT if timeout is None else timeout)
 
-    targets = read_targets(names)
+    targets = claim_requests.targets_of(names, selector)
 
     async def run() -> tuple[list["Request"], list[str]]:
         from gpuslice.commands.resize.requests import request_all, wait_for_all
         from gpuslice.commands.resize.selection import select_claims
 
         async with options.connect_to_cluster(kubeconfig, context, namespace) as (client, where):
-            selection = await select_claims(client, where, targets)
+            selection = await select_claims(client, where, targets, selector)
             requests = await request_all(client, selection.claims.values(), wanted)
-            for withdrawn, alike in _grouped(requests, lambda each: ", ".join(each.withdrawn)).items():
+            for withdrawn, alike in claim_requests.grouped(
+                requests, lambda each: ", ".join(each.withdrawn)
+            ).items():
                 if withdrawn:
-                    terminal.note(
-                        f"{_subject(alike)} no longer waits for {withdrawn}: give that too to keep it"
-                    )
+                    subject = claim_requests.subject_of(alike)
+                    terminal.note(f"{subject} no longer waits for {withdrawn}: give that too to keep it")
             if wait or timeout:
-                report_wait = progress_report.wait_reporter()
-                await wait_for_all(
-                    client, requests, seconds, lambda each: report_wait(_subject([each]), each.progress)
-                )
+                await wait_for_all(client, requests, seconds, claim_requests.wait_reporter())
             return requests, selection.notes
 
     requests, notes = run_async(run())
-    if as_json:
-        results = [progress_report.as_json(_about(each), each.progress) for each in requests]
-        terminal.say_json(results[0] if len(targets) == 1 and not targets[0].is_owner else results)
-    else:
-        for alike in _grouped(requests, _outcome).values():
-            subject, progress = _subject(alike), alike[0].progress
-            progress_report.say_result(subject, progress, _lines(subject, wanted, progress, len(alike) == 1))
-    for note in notes:
-        terminal.note(note)
-    if any(progress_report.has_failed(each.progress) for each in requests):
-        raise typer.Exit(1)
-
-
-def _grouped(requests: Sequence["Request"], key: Callable[["Request"], str]) -> dict[str, list["Request"]]:
-    groups: dict[str, list[Request]] = {}
-    for each in requests:
-        groups.setdefault(key(each), []).append(each)
-    return groups
-
-
-def _outcome(request: "Request") -> str:
-    progress = request.progress
-    sizes = [(each["memory"], each["compute"], each["limit"]) for each in progress.details.get("slices", ())]
-    return f"{progress.state} {progress.reason} {sizes}"
-
-
-def _subject(alike: Sequence["Request"]) -> str:
-    first = f"claim {alike[0].claim.key}"
-    return first if len(alike) == 1 else f"each of {len(alike)} claims ({alike[0].claim.key} and others)"
-
-
-def _about(request: "Request") -> dict[str, str]:
-    meta = request.claim.metadata
-    return {"namespace": meta.namespace, "claim": meta.name, "asked": request.asked}
+    is_one = len(targets) == 1 and not targets[0].is_owner
+    claim_requests.finish(requests, notes, partial(_lines, wanted), as_json=as_json, as_list=not is_one)
 
 
 def _wanted(memory: str | None, compute: int | None, limit: int | None) -> "Resize":
@@ -139,7 +106,7 @@ def _wanted(memory: str | None, compute: int | None, limit: int | None) -> "Resi
     return Resize(read_resize(f"memory={memory}").memory if memory else None, compute, limit)
 
 
-def _lines(subject: str, wanted: "Resize", progress: "Progress", is_one: bool) -> Iterator[str]:
+def _lines(wanted: "Resize", subject: str, progress: "Progress", is_one: bool) -> Iterator[str]:
     from gpuslice.api.quantity import format_quantity
 
     if "slices" not in progress.details:

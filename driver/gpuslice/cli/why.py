@@ -38,7 +38,7 @@ def why(
     kubeconfig: options.Kubeconfig = None,
     context: options.Context = None,
 ) -> None:
-    """Explain why a pod, a Job or the like is waiting or was evicted, and how to fix it.
+    """Explain why a pod, a Job or the like is waiting, is suspended or was evicted, and how to fix it.
 
     Exits with 0 if nothing has a problem, and with 1 otherwise.
     """
@@ -159,6 +159,8 @@ def _describe_device(device: "AllocatedDevice") -> str:
     if device.memory:
         text += f": memory {format_quantity(device.memory)}, compute {device.compute}"
     text += f", limit {device.limit}" * bool(device.limit) + f", by claim {device.claim}"
+    if device.suspension:
+        return f"{text}; it is {device.suspension.phase}"
     used = [] if device.memory_used is None else [f"memory {device.memory_used // MIB}Mi"]
     used += [] if device.compute_used is None else [f"compute {device.compute_used:.0f}"]
     return text + f"; it uses {', '.join(used)}" * bool(used)

@@ -33,6 +33,7 @@ class Progress:
 
 
 UNANSWERED = Progress(State.WAITING, "Unanswered", "the gpuslice controller has not answered")
+DELETED = Progress(State.REFUSED, "Deleted", "the claim has been deleted")
 
 
 async def wait_for_result(

@@ -11,6 +11,7 @@ from gpuslice.api.core import Pod
 from gpuslice.api.errors import GpusliceError
 from gpuslice.api.names import DRIVER
 from gpuslice.api.resource import ResourceClaim, ResourceSlice
+from gpuslice.commands.diagnosis.reader import Forbidden
 from gpuslice.commands.diagnosis.words import join_names
 from gpuslice.commands.top.published_use import PublishedUse
 from gpuslice.commands.top.selection import Selection, read_selection
@@ -61,7 +62,7 @@ class ClusterWatch:
         if self.namespace and not self._sees_claims:
             self._sees_claims = await self._list(CLAIMS, self._claim_changed, namespace=self.namespace)
         if not (self._sees_gpus or self._sees_claims):
-            raise GpusliceError(
+            raise Forbidden(
                 "you may list neither ResourceSlices nor ResourceClaims: give -n and a namespace of your "
                 f"own, or {_ASK_AN_ADMIN}"
             )

@@ -2,8 +2,9 @@
 
 import re
 import textwrap
+import time
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from typing import Literal
@@ -13,16 +14,28 @@ from msgspec.structs import replace
 from gpuslice.api.health import State, describe_state
 from gpuslice.api.quantity import GIB
 from gpuslice.api.share import ALL_COMPUTE
+from gpuslice.api.times import parse_instant
+from gpuslice.commands.diagnosis.suspension import SuspensionState
 from gpuslice.commands.diagnosis.words import format_age, pluralize
 from gpuslice.commands.top import bars
 from gpuslice.commands.top.bars import FAINT, Span
-from gpuslice.commands.top.snapshot import HEALTHY, UNKNOWN, Amount, Gpu, Node, Slice
+from gpuslice.commands.top.snapshot import (
+    HEALTHY,
+    UNKNOWN,
+    Amount,
+    Gpu,
+    Node,
+    Slice,
+    Suspended,
+    suspended_among,
+)
 
 Line = list[Span]
 Detail = Literal["node", "gpu", "slice"]
 
 IDLE_SECONDS = 1800
 _NARROWEST, _WIDEST = 80, 140
+_SUSPENDED = "blue"
 _NOISE_IN_PRODUCT = re.compile(r"^(NVIDIA|Tesla) |.* (?=MIG )|-(SXM[0-9]?|PCIE)\b| HBM[0-9]e?\b")
 
 
@@ -35,6 +48,7 @@ class Layout:
     idle_after: float = IDLE_SECONDS
     of: str = ""
     """What was asked for, such as job/train, if not whole namespaces."""
+    clock: Callable[[], float] = time.time
 
     @property
     def width(self) -> int:
@@ -50,7 +64,7 @@ class Layout:
 
     @property
     def _label(self) -> int:
-        remark = len("plugin down" if self.detail == "node" else "limit 80%")
+        remark = len("limit 80%" if self.detail == "slice" else "99 suspended")
         return self.width - 2 * (self._bar + self._figures) - remark - len("  " * 3 + " ")
 
     def heading(self, nodes: Sequence[Node], namespace: str) -> list[Line]:
@@ -68,7 +82,7 @@ class Layout:
         problems["idle"] = sum(map(self._is_idle, slices))
         title += [(f"  {count} {words}", _colour(words)) for words, count in problems.items() if count]
         columns = f"{'':{self._label + 2}}{'MEMORY':{self._bar + self._figures + 3}}TIME"
-        return [title, *self._totals(gpus), [], [(columns, FAINT)]]
+        return [title, *self._totals(gpus), *_savings(suspended_on(gpus)), [], [(columns, FAINT)]]
 
     def body(self, node: Node) -> list[Line]:
         problems = Counter(problems_of(node))
@@ -77,6 +91,8 @@ class Layout:
             remarks = [
                 (w if w.endswith("down") else f"{n} {w}", _colour(w)) for w, n in problems.items() if n
             ]
+            if suspended := suspended_on(node.gpus).slices:
+                remarks.append((f"{suspended} suspended", _SUSPENDED))
             free = sum(map(is_free, node.gpus))
             remark = remarks[0] if remarks else (f"{free} free" if free else "", FAINT)
             return [self._row([(node.name, "bold")], *sums_of(node.gpus), remark)]
@@ -118,18 +134,22 @@ class Layout:
             yield self._row(label, gpu.memory, gpu.compute, remark, figures=False)
             return
         out = gpu.state not in (HEALTHY, UNKNOWN)
-        yield self._row(
-            label, gpu.memory, gpu.compute, (describe_state(gpu.state) if out else "", _colour(gpu.state))
-        )
+        remark = (describe_state(gpu.state) if out else "", _colour(gpu.state))
+        if gpu.suspended.slices and not out and self.detail == "gpu":
+            remark = (f"{gpu.suspended.slices} suspended", _SUSPENDED)
+        yield self._row(label, gpu.memory, gpu.compute, remark)
         if self.detail != "slice":
             return
         if out:
             for part in textwrap.wrap(gpu.message, self.width - 4, max_lines=3):
                 yield [(f"    {part}", _colour(gpu.state))]
         start = 0
-        for number, each in enumerate(gpu.slices, 1):
+        for number, each in enumerate(running_first(gpu.slices), 1):
             branch = "└" if number == len(gpu.slices) and not gpu.other_slices else "├"
             label = [(f"  {branch} ", FAINT), (_name(each), "")]
+            if each.suspension and each.is_suspended:
+                yield self._suspended(label, each, each.suspension)
+                continue
             yield self._row(label, each.memory, each.compute, self._remark(each), within=(gpu, start))
             start += each.memory.guaranteed or 0
         if gpu.other_slices:
@@ -166,7 +186,18 @@ class Layout:
             remark,
         ]
 
+    def _suspended(self, label: Line, of: Slice, state: SuspensionState) -> Line:
+        """Returns a line with no bars, since the slice has nothing on the GPU."""
+        size = f"{bars.number(of.memory.guaranteed, GIB)}Gi"
+        words = f"  suspended {format_age(self.clock() - parse_instant(state.since))} ({state.cause}), {size}"
+        waits = ", waits" * (state.waiting_since is not None)
+        return [*_fitted(label, self._label), (words, _SUSPENDED), (waits, "yellow")]
+
     def _remark(self, of: Slice) -> Span:
+        if of.suspension:
+            return "resuming" if of.suspension.phase == "resuming" else "suspend…", _SUSPENDED
+        if of.in_lent_room:
+            return "lent room", "yellow"
         if self._is_idle(of):
             return f"idle {format_age(of.idle_seconds or 0)}", _colour("idle")
         return f"limit {of.compute.limit}%" if of.compute.limit != ALL_COMPUTE else "", FAINT
@@ -200,9 +231,35 @@ def with_own_totals(node: Node) -> Node:
 
 
 def with_slices_summed(gpu: Gpu) -> Gpu:
-    memory = replace(bars.total([each.memory for each in gpu.slices]), limit=gpu.memory.limit)
-    time = replace(bars.total([each.compute for each in gpu.slices]), limit=gpu.compute.limit)
-    return replace(gpu, memory=memory, compute=time)
+    running = [each for each in gpu.slices if not each.is_suspended]
+    nothing = [Amount(guaranteed=0, used=0)]
+    memory = replace(bars.total([each.memory for each in running] or nothing), limit=gpu.memory.limit)
+    compute = replace(bars.total([each.compute for each in running] or nothing), limit=gpu.compute.limit)
+    return replace(
+        gpu, memory=memory, compute=compute, suspended=suspended_among(gpu.slices, gpu.memory.limit)
+    )
+
+
+def running_first(slices: Sequence[Slice]) -> list[Slice]:
+    return sorted(slices, key=lambda each: each.is_suspended)
+
+
+def suspended_on(gpus: Sequence[Gpu]) -> Suspended:
+    found = [gpu.suspended for gpu in gpus if gpu.suspended.slices]
+    return Suspended(
+        slices=sum(each.slices for each in found),
+        memory=sum(each.memory for each in found),
+        gpus=round(sum(each.gpus for each in found), 3),
+    )
+
+
+def _savings(suspended: Suspended) -> list[Line]:
+    if not suspended.slices:
+        return []
+    figures = f"{round(suspended.gpus, 2):g} GPUs and {bars.number(suspended.memory, GIB)} GiB"
+    return [
+        [("saved   ", ""), (f"{figures}, by {pluralize(suspended.slices, 'suspended slice')}", _SUSPENDED)]
+    ]
 
 
 def short_product(product: str) -> str:
@@ -228,7 +285,7 @@ def _colour(problem: str) -> str:
 def is_free(gpu: Gpu) -> bool:
     """Returns whether a GPU is unclaimed and all but unused. The driver itself holds a few megabytes."""
     is_used = (gpu.compute.used or 0) >= 1 or (gpu.memory.used or 0) > (gpu.memory.limit or 0) / 200
-    return gpu.state == HEALTHY and gpu.memory.guaranteed == 0 and not is_used
+    return gpu.state == HEALTHY and gpu.memory.guaranteed == 0 and not (is_used or gpu.suspended.slices)
 
 
 def _name(of: Slice) -> str:

@@ -12,13 +12,19 @@ from msgspec.structs import replace
 
 from gpuslice.api import health
 from gpuslice.api.errors import BadInput
-from gpuslice.api.grant import grant_status_of
+from gpuslice.api.grant import GrantStatus, grant_status_of
 from gpuslice.api.names import DRIVER, MEMORY
 from gpuslice.api.quantity import whole
 from gpuslice.api.resource import Allocation, Attribute, ResourceClaim, ResourceSlice, Result
 from gpuslice.api.share import ALL_COMPUTE, Share, share_of
 from gpuslice.api.usage import NodeUsage, SliceUsage, Usage
 from gpuslice.commands.diagnosis.own_usage import charged_device
+from gpuslice.commands.diagnosis.suspension import (
+    SuspensionState,
+    is_suspended,
+    obstacle_of,
+    suspension_state,
+)
 
 HEALTHY, UNKNOWN = "healthy", "unknown"
 # In place of a size that we may not read.
@@ -47,6 +53,25 @@ class Slice(_Shown, frozen=True, kw_only=True):
     memory: Amount
     compute: Amount
     idle_seconds: float | None
+    """None for a suspended slice, which wastes nothing."""
+    suspension: SuspensionState | None = None
+    obstacle: str = ""
+    """Why it cannot be suspended, if its node has been asked."""
+    in_lent_room: bool | None = None
+    """None if the user may not see the GPU's other claims."""
+
+    @property
+    def is_suspended(self) -> bool:
+        return is_suspended(self.suspension)
+
+
+class Suspended(_Shown, frozen=True, kw_only=True):
+    """Sums suspended slices, which count in no guarantee."""
+
+    slices: int = 0
+    memory: int = 0
+    gpus: float = 0
+    """What they would be charged if they ran, and so what suspension saves now."""
 
 
 class Gpu(_Shown, frozen=True, kw_only=True):
@@ -61,6 +86,8 @@ class Gpu(_Shown, frozen=True, kw_only=True):
     slices: tuple[Slice, ...] = ()
     other_slices: int = 0
     """The number of slices that count in the totals but are not listed, as those of other namespaces do."""
+    suspended: Suspended = Suspended()
+    """Those that are not listed count too."""
 
 
 class Node(_Shown, frozen=True, kw_only=True):
@@ -117,14 +144,16 @@ def snapshot_of(
             if namespace in ("", each.namespace)
             and (only is None or f"{each.namespace}/{each.claim}" in only)
         )
-        memory = sum(each.memory.guaranteed or 0 for each in held) if all_claims else None
-        compute = sum(each.compute.guaranteed or 0 for each in held) if all_claims else None
+        running = [each for each in held if not each.is_suspended]
+        memory = sum(each.memory.guaranteed or 0 for each in running) if all_claims else None
+        compute = sum(each.compute.guaranteed or 0 for each in running) if all_claims else None
         return replace(
             gpu,
             memory=replace(gpu.memory, guaranteed=memory, used=used.memory),
             compute=Amount(guaranteed=compute, limit=ALL_COMPUTE, used=used.compute),
             slices=listed,
             other_slices=len(held) - len(listed),
+            suspended=suspended_among(held, gpu.memory.limit),
         )
 
     shown = (filled(gpus[each]) for each in sorted(gpus, key=in_natural_order))
@@ -134,6 +163,17 @@ def snapshot_of(
         agent="unknown" if use is None else "ready" if use.agent_answers else "down",
         gpus=tuple(gpu for gpu in shown if only is None or gpu.slices),
     )
+
+
+def suspended_among(slices: Iterable[Slice], size: int | None) -> Suspended:
+    """Sums those of the slices that are suspended, on a GPU with `size` bytes."""
+    found = [each for each in slices if each.is_suspended]
+    parts = (
+        max((each.memory.guaranteed or 0) / (size or _ANY_SIZE), (each.compute.guaranteed or 0) / ALL_COMPUTE)
+        for each in found
+    )
+    memory = sum(each.memory.guaranteed or 0 for each in found)
+    return Suspended(slices=len(found), memory=memory, gpus=round(sum(parts), 3))
 
 
 def _offered(resource_slice: ResourceSlice) -> Iterator[Gpu]:
@@ -163,7 +203,13 @@ def _not_offered(claim: ResourceClaim, result: Result) -> Gpu:
 
 
 def _slice(claim: ResourceClaim, result: Result, size: int | None, use: Usage) -> Slice:
-    share = _in_force(claim, result, size or _ANY_SIZE)
+    grant_status = grant_status_of(claim, result)
+    share, suspension = (
+        _in_force(claim, result, grant_status, size or _ANY_SIZE),
+        suspension_state(grant_status),
+    )
+    if is_suspended(suspension):  # The last reading may be from before.
+        use = Usage(memory=0, compute=0)
     memory = None if share.memory == _ANY_SIZE else share.memory
     return Slice(
         namespace=claim.metadata.namespace,
@@ -173,15 +219,16 @@ def _slice(claim: ResourceClaim, result: Result, size: int | None, use: Usage) -
         memory=Amount(guaranteed=memory, limit=memory, used=use.memory),
         compute=Amount(guaranteed=share.compute, limit=share.limit or ALL_COMPUTE, used=use.compute),
         idle_seconds=use.idle_seconds,
+        suspension=suspension,
+        obstacle=obstacle_of(grant_status),
     )
 
 
-def _in_force(claim: ResourceClaim, result: Result, size: int) -> Share:
+def _in_force(claim: ResourceClaim, result: Result, grant_status: GrantStatus | None, size: int) -> Share:
     try:
         share = share_of(claim.status.allocation or Allocation(), result, size)
     except BadInput:  # The node refuses its configuration, but it holds its room all the same.
         share = share_of(Allocation(), result, size)
-    grant_status = grant_status_of(claim, result)
     if grant_status is None or not grant_status.grant.generation:
         return share
     granted, is_whole = grant_status.in_force, grant_status.in_force.memory >= size

@@ -14,12 +14,14 @@ from gpuslice.commands.ui import advice_view, map_view, queue_view, usage_view, 
 from gpuslice.commands.ui.live_map import LiveMap
 from gpuslice.commands.usage import history, report, spreadsheet
 from gpuslice.kube.client import Client
+from gpuslice.kube.errors import Unavailable
 from gpuslice.kube.kinds import CLAIMS
 
 Query = Mapping[str, str]
 
 _LONGEST_BY_THE_HOUR = 3 * DAY
 _ADVISED_BY = 7 * DAY
+_ANSWER_SECONDS = 5
 
 
 class Answers:
@@ -45,15 +47,20 @@ class Answers:
         return {"version": __version__, "namespace": await self.namespace()}
 
     async def map(self, query: Query) -> map_view.Map:
-        return await self.live_map.view(map_view.read_filter(query))
+        wanted = map_view.read_filter(query)
+        await self._reach()
+        return await self.live_map.view(wanted)
 
     async def queues(self, query: Query) -> queue_view.Queues:
+        await self._reach()
         reader = ClusterReader(self._client)
         return await queue_view.read(reader, await self.namespace(), query.get("queue", ""))
 
     async def workload(self, query: Query) -> workload_view.WorkloadPage:
         namespace = _checked(query.get("namespace", ""))
-        return await workload_view.read(ClusterReader(self._client), namespace, query.get("workload", ""))
+        workload = workload_view.checked(query.get("workload", ""))
+        await self._reach()
+        return await workload_view.read(ClusterReader(self._client), namespace, workload)
 
     async def usage(self, query: Query) -> usage_view.Charts:
         found, by, namespace, hourly = await self._history(query)
@@ -70,7 +77,20 @@ class Answers:
         return spreadsheet.as_csv(report.report(found.pages, by, namespace, found.prices).rows)
 
     async def _namespace_in(self, query: Query) -> str:
-        return _checked(query["namespace"]) if query.get("namespace") else await self.namespace()
+        asked = _checked(query["namespace"]) if query.get("namespace") else ""
+        await self._reach()
+        return asked or await self.namespace()
+
+    async def _reach(self) -> None:
+        """Raises `Unavailable` soon if the cluster is silent, so that old figures never pass for current.
+
+        A watch outlasts an outage, and a list is given minutes.
+        """
+        try:
+            async with asyncio.timeout(_ANSWER_SECONDS):
+                await self._client.request("GET", "/version")
+        except TimeoutError:
+            raise Unavailable(f"the API server has not answered for {_ANSWER_SECONDS} s") from None
 
     async def _history(self, query: Query) -> tuple[history.History, str, str, bool]:
         """Returns the history, the grouping, the namespace, and whether the pages are all of one hour."""

@@ -17,12 +17,10 @@ from gpuslice.commands.top.cluster_watch import ClusterWatch
 from gpuslice.commands.top.snapshot import Slice
 from gpuslice.commands.ui.map_view import Filter, Map, map_of
 from gpuslice.kube.client import Client
-from gpuslice.kube.errors import Unavailable
 from gpuslice.kube.kinds import QUEUES
 
 _ROUND_SECONDS = 2
 _QUEUES_SECONDS = 10
-_ANSWER_SECONDS = 5
 # After this long with nobody looking, a look counts as a first one.
 _STALE_SECONDS = 30
 # A first look waits this long for use to be measured, and then shows what there is.
@@ -56,13 +54,7 @@ class LiveMap:
                 await asyncio.sleep(_ROUND_SECONDS)
 
     async def view(self, wanted: Filter) -> Map:
-        """Raises `GpusliceError` while the cluster does not answer, though the watch outlasts that."""
         watch = await self._opened()
-        try:
-            async with asyncio.timeout(_ANSWER_SECONDS):
-                await self._client.request("GET", "/version")
-        except TimeoutError:
-            raise Unavailable(f"the API server has not answered for {_ANSWER_SECONDS} s") from None
         await self._read_queues(watch.namespace)
         if time.monotonic() > self._viewed_at + _STALE_SECONDS:
             self._measured.clear()

@@ -6,6 +6,7 @@ many slices there are.
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from operator import attrgetter
 from typing import Literal
 
 import msgspec
@@ -17,12 +18,14 @@ from gpuslice.commands.top.layout import (
     in_display_order,
     is_free,
     problems_of,
+    running_first,
     short_product,
     sums_of,
+    suspended_on,
     with_own_totals,
     with_slices_summed,
 )
-from gpuslice.commands.top.snapshot import HEALTHY, UNKNOWN, Amount, Gpu, Node, Slice
+from gpuslice.commands.top.snapshot import HEALTHY, UNKNOWN, Amount, Gpu, Node, Slice, Suspended
 
 NODES_ON_A_PAGE = 12
 
@@ -33,7 +36,7 @@ class Filter(msgspec.Struct, frozen=True):
     queue: str = ""
     """A queue, which stands also for those below it."""
     node: str = ""
-    show: Literal["", "problems", "idle", "free"] = ""
+    show: Literal["", "problems", "idle", "suspended", "free"] = ""
     page: int = 1
 
 
@@ -62,6 +65,7 @@ class Map(msgspec.Struct, frozen=True, kw_only=True, rename="camel"):
     """None if the user may not see every claim."""
     slices: int
     idle_slices: int
+    suspended: Suspended
     memory: Amount
     compute: Amount
     problems: dict[str, int]
@@ -85,7 +89,8 @@ def map_of(
 ) -> Map:
     """Returns the map. `queue_of` takes a node's name, and `parents` has each queue's parent."""
     words, queues = wanted.search.lower().split(), _with_those_below(wanted.queue, parents)
-    is_by_slice = bool(words or wanted.queue or wanted.show == "idle")
+    state = _SLICE_STATES.get(wanted.show)
+    is_by_slice = bool(words or wanted.queue or state)
 
     def narrowed(node: Node, gpu: Gpu) -> Gpu | None:
         if wanted.show == "free" and (_is_down(node) or not is_free(gpu)):
@@ -94,12 +99,12 @@ def map_of(
             return None
         own = f"{node.name} {gpu.name} {gpu.product} {gpu.uuid}".lower()
         rest = [word for word in words if word not in own]
-        if not (rest or wanted.queue or wanted.show == "idle"):
+        if not (rest or wanted.queue or state):
             return gpu
         kept = tuple(
             each
             for each in gpu.slices
-            if (wanted.show != "idle" or _is_idle(each))
+            if (state is None or state(each))
             and all(word in _names_of(each) for word in rest)
             and (not wanted.queue or queue_of(node.name, each) in queues)
         )
@@ -109,7 +114,7 @@ def map_of(
     def in_full(node: Node, gpu: Gpu) -> Gpu:
         slices = tuple(
             ShownSlice(**msgspec.structs.asdict(each), queue=queue_of(node.name, each), idle=_is_idle(each))
-            for each in gpu.slices
+            for each in running_first(gpu.slices)
         )
         return replace(gpu, product=short_product(gpu.product), slices=slices)
 
@@ -125,7 +130,8 @@ def map_of(
     page = min(max(wanted.page, 1), pages)
     shown = passing[(page - 1) * NODES_ON_A_PAGE : page * NODES_ON_A_PAGE]
     all_gpus = [gpu for node in passing for gpu in node.gpus]
-    memory, compute = sums_of(list(map(_as_listed, all_gpus)) if is_by_slice else all_gpus)
+    counted = list(map(_as_listed, all_gpus)) if is_by_slice else all_gpus
+    memory, compute = sums_of(counted)
     sees_all = all(gpu.memory.guaranteed is not None for node in nodes for gpu in node.gpus)
     return Map(
         nodes=[replace(node, gpus=tuple(in_full(node, gpu) for gpu in node.gpus)) for node in shown],
@@ -139,6 +145,7 @@ def map_of(
         else None,
         slices=sum(len(gpu.slices) for gpu in all_gpus),
         idle_slices=sum(_is_idle(each) for gpu in all_gpus for each in gpu.slices),
+        suspended=suspended_on(counted),
         memory=memory,
         compute=compute,
         problems=dict(Counter(words for node in passing for words in problems_of(node))),
@@ -165,6 +172,12 @@ def _names_of(held: Slice) -> str:
 
 def _is_idle(held: Slice) -> bool:
     return (held.idle_seconds or 0) >= IDLE_SECONDS
+
+
+_SLICE_STATES: dict[str, Callable[[Slice], bool]] = {
+    "idle": _is_idle,
+    "suspended": attrgetter("is_suspended"),
+}
 
 
 def _is_down(node: Node) -> bool:

@@ -36,10 +36,15 @@ class WorkloadPage(msgspec.Struct, frozen=True, kw_only=True, rename="camel"):
     """Why nothing can be said of the present. Its usage may be recorded all the same."""
 
 
-async def read(reader: ClusterReader, namespace: str, workload: str) -> WorkloadPage:
+def checked(workload: str) -> str:
     kind, _, name = workload.partition("/")
     if not (kind and name):
         raise BadInput(f"{workload[:80]!r} names no workload: write KIND/NAME, as in job/train")
+    return workload
+
+
+async def read(reader: ClusterReader, namespace: str, workload: str) -> WorkloadPage:
+    kind, _, name = workload.partition("/")
     recorded_as = workload
     try:
         if kind in ("gang", "claim"):

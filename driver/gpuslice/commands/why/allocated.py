@@ -15,9 +15,11 @@ from gpuslice.api.resource import Allocation, Device, ResourceClaim, Result
 from gpuslice.api.share import resized, share_of
 from gpuslice.commands.diagnosis.outages import Outage
 from gpuslice.commands.diagnosis.own_usage import charged_device
+from gpuslice.commands.diagnosis.suspension import obstacle_of, suspension_state
 from gpuslice.commands.diagnosis.words import join_names, pluralize
 from gpuslice.commands.why.answer import AllocatedDevice, Answer, State
 from gpuslice.commands.why.facts import PodFacts
+from gpuslice.commands.why.suspension import with_suspension
 from gpuslice.commands.why.typos import unused_claims
 from gpuslice.scheduling.outcomes import WarningReason
 
@@ -42,7 +44,7 @@ def explain_allocated(facts: PodFacts) -> Answer:
         notes.append(
             f"you may not list resourceclaims in {facts.pod.metadata.namespace}, which name its GPUs"
         )
-    return replace(answer, devices=devices, notes=(*answer.notes, *notes))
+    return with_suspension(replace(answer, devices=devices, notes=(*answer.notes, *notes)), facts)
 
 
 def _unbound(facts: PodFacts) -> Answer:
@@ -123,7 +125,11 @@ def _unapplied_resizes(facts: PodFacts) -> Iterator[str]:
     for claim in facts.own_claims:
         for result in claim.status.allocation.devices.results if claim.status.allocation else ():
             grant_status = grant_status_of(claim, result)
-            for condition in (grant_status.condition(GRANTED), grant_status.answer) if grant_status else ():
+            if grant_status is None:
+                continue
+            grant = grant_status.grant
+            of_resize = grant.suspension == grant.suspension_before and grant.figures != grant.before
+            for condition in (grant_status.condition(GRANTED), grant_status.answer if of_resize else None):
                 if condition and condition.status == "False":
                     yield f"its last resize has not been applied ({condition.reason}): {condition.message}"
 
@@ -151,12 +157,15 @@ def _allocated_device(
         return replace(allocated, product=result.driver)
     product = device and device.attributes.get("productName")
     charged = charged_device(claim, result)
+    grant_status = grant_status_of(claim, result)
     allocated = replace(
-        allocated, product=(product and product.string) or (charged.product if charged else "")
+        allocated,
+        product=(product and product.string) or (charged.product if charged else ""),
+        suspension=suspension_state(grant_status),
+        obstacle=obstacle_of(grant_status),
     )
     if not (device or charged or result.share_id):
         return allocated
-    grant_status = grant_status_of(claim, result)
     size = grant_status.in_force if grant_status and grant_status.grant.generation else None
     memory = charged.memory if charged and charged.memory else _UNKNOWN_MEMORY
     if device and MEMORY in device.capacity:

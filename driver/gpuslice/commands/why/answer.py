@@ -5,6 +5,7 @@ from enum import StrEnum
 import msgspec
 
 from gpuslice.api.waiting import RejectionCount
+from gpuslice.commands.diagnosis.suspension import SuspensionState
 
 
 class State(StrEnum):
@@ -27,6 +28,11 @@ class AllocatedDevice(msgspec.Struct, frozen=True, kw_only=True, rename="camel")
     limit: int | None = None
     memory_used: int | None = None
     compute_used: float | None = None
+    suspension: SuspensionState | None = None
+    obstacle: str = ""
+    """Why it cannot be suspended, if its node has been asked."""
+    in_lent_room: bool | None = None
+    """None if the user may not see the GPU's other claims."""
 
 
 class QueueFigures(msgspec.Struct, frozen=True):

@@ -30,6 +30,19 @@ _EVICTIONS: dict[str, tuple[str, str]] = {
         "A Job counts that as a failure, and retries up to its backoffLimit, so save checkpoints. An admin "
         "can raise the queue's maxRunTime.",
     ),
+    Reason.IDLE_EVICTED: (
+        "it was evicted, because it left its GPU idle for longer than its queue allows",
+        f"{_RECREATED} An admin can lengthen the queue's idle.after, or have it suspend such pods instead.",
+    ),
+    Reason.DISPLACED: (
+        "it was evicted, because it ran in the room of a suspended slice that woke, and could not be "
+        "suspended itself",
+        f'{_RECREATED} To stay out of such room, set {PREEMPTIBLE}: "false".',
+    ),
+    Reason.SUSPENDED_TOO_LONG: (
+        "it was evicted, because it was suspended and its room did not come back in time",
+        f"{_RECREATED} An admin can lengthen the queue's reclaim.evictAfter.",
+    ),
     Reason.GANG_SHRUNK: (
         "it was evicted, because it was beyond its gang's minimum and another workload needed its room",
         f"Its successor joins the gang when there is room. If the gang needs it, raise {GANG_MIN_SIZE}.",

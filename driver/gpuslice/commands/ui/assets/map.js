@@ -5,8 +5,9 @@ import { h } from "./dom.js";
 import { UNKNOWN, age, count, gibibytes, number, whole } from "./format.js";
 import { Panel } from "./panel.js";
 import { METER_LEGEND, badge, card, empty, faint, heading, legend, link, menu, meter, notes, tile, tiles } from "./parts.js";
+import { isSuspended, sliceState, suspension } from "./suspension.js";
 
-const SHOW = [["", "All GPUs"], ["problems", "With a problem"], ["idle", "With idle slices"], ["free", "Free"]];
+const SHOW = [["", "All GPUs"], ["problems", "With a problem"], ["idle", "With idle slices"], ["suspended", "With suspended slices"], ["free", "Free"]];
 const STATES = { sick: ["unhealthy", "bad"], drained: ["drained", "warn"], withheld: ["withheld", "warn"] };
 
 export function mapView() {
@@ -40,7 +41,7 @@ function body(map) {
   ];
 }
 
-function totals({ memory, compute, problems, ...map }) {
+function totals({ memory, compute, problems, suspended, ...map }) {
   const inGpus = (value) => number(value == null ? null : Math.round(value / 10) / 10);
   const share = (amount, write) => [
     meter(amount, amount.limit),
@@ -58,6 +59,8 @@ function totals({ memory, compute, problems, ...map }) {
     tile("GPUs", whole(map.gpus), `with ${count(map.slices, "slice")}`, h("p.faint", map.freeGpus == null ? "" : `${whole(map.freeGpus)} wholly free`)),
     tile("Memory", gibibytes(memory.used), "GiB used", share(memory, gibibytes)),
     tile("GPU time", inGpus(compute.used), "GPUs used", share(compute, inGpus)),
+    suspended.slices > 0 &&
+      tile("Saved now", number(suspended.gpus), "GPUs", h("p.badges", link(changed({ show: "suspended", page: "" }), badge(count(suspended.slices, "suspended slice"), "calm")))),
     tile("Health", ...(many ? [whole(many), many > 1 ? "problems" : "problem"] : noProblem), h("p.badges", remarks)),
   );
 }
@@ -109,12 +112,14 @@ function slice(of, on) {
   const address = workloadAddress(of.namespace, `${of.pods.length === 1 ? "pod" : "claim"}/${name}`);
   const limit = of.compute.limit < 100 && `limit ${of.compute.limit}%`;
   const title = [`${of.namespace}/${name}`, of.queue && `queue ${of.queue}`, limit].filter(Boolean).join(", ");
-  const remark = of.idle ? badge(`idle ${age(of.idleSeconds)}`, "warn") : of.pods.length > 1 && badge(count(of.pods.length, "pod"));
-  return h("div.row.slice", h("span.name", h("a", { href: address, title }, faint(`${of.namespace}/`), name), remark), amounts(of, on));
+  const named = (remark) => h("span.name", h("a", { href: address, title }, faint(`${of.namespace}/`), name), remark);
+  if (isSuspended(of)) return h("div.row.slice", named(), h("span.wide", suspension(of.suspension, of.memory.guaranteed)));
+  const remark = sliceState(of) || (of.idle ? badge(`idle ${age(of.idleSeconds)}`, "warn") : of.pods.length > 1 && badge(count(of.pods.length, "pod")));
+  return h("div.row.slice", named(remark), amounts(of, on));
 }
 
-function amounts({ memory, compute, state }, on) {
-  const isFree = state === "healthy" && memory.guaranteed === 0 && !(compute.used >= 1);
+function amounts({ memory, compute, state, suspended }, on) {
+  const isFree = state === "healthy" && memory.guaranteed === 0 && !(compute.used >= 1) && !suspended.slices;
   const figures = (amount, write, unit) => h("span.figures", `${write(amount.used)} `, faint(`/ ${write(amount.guaranteed)}${unit}`));
   return [
     h("span.amount", meter(memory, on.memory.limit), isFree ? h("span.figures.faint", `${gibibytes(memory.limit)} free`) : figures(memory, gibibytes, "")),

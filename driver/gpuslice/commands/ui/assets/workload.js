@@ -6,9 +6,10 @@ import { h } from "./dom.js";
 import { UNKNOWN, count, expectedStart, gibibytes, number, sentence, whole } from "./format.js";
 import { Panel } from "./panel.js";
 import { METER_LEGEND, badge, card, empty, faint, heading, legend, link, meter, notes, prose, subheading, table } from "./parts.js";
+import { isSuspended, sliceState, suspension } from "./suspension.js";
 import { covered, drawUse, spanMenu, totals, useChart } from "./usage.js";
 
-const tone = (answer) => (answer.ok ? "good" : ["waiting", "starting"].includes(answer.state) ? "warn" : "bad");
+const tone = (answer) => (answer.ok ? "good" : ["waiting", "starting"].includes(answer.state) || answer.devices.some((each) => each.suspension) ? "warn" : "bad");
 
 export function workloadView(namespace, kind, name) {
   const workload = `${kind}/${name}`;
@@ -86,9 +87,9 @@ function podRows(namespace, pod) {
   const amount = (used, guaranteed, scale, write, unit) =>
     h("span.amount", meter({ used, guaranteed }, scale), h("span.figures", `${write(used)} `, faint(`/ ${write(guaranteed)}${unit}`)));
   const devices = pod.devices.map((each) => [
-    [each.device, " ", faint(each.product)],
-    amount(each.memoryUsed, each.memory, each.memory, gibibytes, ""),
-    amount(each.computeUsed, each.compute, 100, whole, "%"),
+    [each.device, " ", faint(each.product), " ", sliceState(each)],
+    isSuspended(each) ? suspension(each.suspension, each.memory) : amount(each.memoryUsed, each.memory, each.memory, gibibytes, ""),
+    !isSuspended(each) && amount(each.computeUsed, each.compute, 100, whole, "%"),
   ]);
   if (!devices.length) return [[...own, faint(UNKNOWN), "", ""]];
   return devices.map((cells, index) => [...(index ? ["", "", ""] : own), ...cells]);
