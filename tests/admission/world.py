@@ -101,7 +101,7 @@ class World:
         clock, resizer = SimpleNamespace(now=lambda: self.now), SimpleNamespace(waiting=())
         reporter = SimpleNamespace(report_next=lambda: False)
         self._scheduler = Scheduler(
-            self.cache, self.queue, Inbox(), self, self, self, self, resizer, reporter, clock
+            self.cache, self.queue, Inbox(), self, self, self, self, resizer, self, reporter, clock
         )
         self.set_queues(*queues)
 
@@ -325,7 +325,7 @@ class World:
             (self.forced if guarded else self.evicted).extend(names.values())
             self.told |= {name: decision.reasons[key].reason for key, name in names.items()}
 
-    # The scheduler's event handlers, guard, binder and evictor.
+    # The scheduler's event handlers, guard, binder, evictor and suspender.
 
     async def sync(self):
         if self._has_decided and self.between_decisions:
@@ -360,3 +360,9 @@ class World:
     def preempt(self, workload, decision):
         if decision.victims:
             self._evictions.append((workload, decision))
+
+    def suspend_victims(self, decision):
+        pass
+
+    def resume_borrowers(self):
+        pass

@@ -1,7 +1,12 @@
+import json
+from pathlib import Path
+
 import msgspec
+import pytest
 from msgspec.structs import replace
 
-from gpuslice.api.grant import SliceSize, device_statuses, grant_status_of
+from gpuslice.api.grant import APPLIED, SliceSize, device_statuses, grant_status_of
+from gpuslice.api.meta import Condition
 from gpuslice.api.resource import ClaimStatus, DeviceStatus, ResourceClaim, Result
 
 RESULT = Result(request="gpu", driver="gpuslice.dev", pool="node", device="gpu-0", share_id="a")
@@ -35,3 +40,17 @@ def test_a_grant_keeps_what_a_later_release_has_put_in_it_and_drops_what_we_unse
         "before": {"memory": 1, "compute": 10},
         "deadline": {"at": "noon"},
     }
+
+
+@pytest.mark.parametrize(("sample", "cause"), [("resized", None), ("suspended", "Held")])
+def test_a_stored_grant_still_opens_and_every_field_of_it_is_read(sample, cause):
+    data = json.loads(Path(__file__).with_name("grants-v1.json").read_text())[sample]
+    applied = Condition(type=APPLIED, status="True", observed_generation=1)
+    where = {"driver": "gpuslice.dev", "pool": "node", "device": "gpu-0", "share_id": "a"}
+    entry = DeviceStatus(**where, data=data, conditions=(applied,))
+
+    status = grant_status_of(ResourceClaim(status=ClaimStatus(devices=(entry,))), RESULT)
+
+    assert (status.in_force.compute, status.suspended and status.suspended.cause) == (40, cause)
+    (written,) = device_statuses(ResourceClaim(), [(RESULT, status)])
+    assert json.loads(msgspec.json.encode(written.data)) == data

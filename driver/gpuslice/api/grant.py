@@ -82,6 +82,8 @@ class Grant(Struct, frozen=True, kw_only=True):
     """As `seen`, for those requests."""
     resume_asked_at: float | None = None
     """When its owner asked for it to resume, while that request waits."""
+    borrows: bool = False
+    """Whether its room belongs to another slice, and must be given back. This is only for people to read."""
     warning: IdleWarning | None = None
     owned_since: float | None = None
     """When it got room again after it had lost its right to any. Its age on the GPU counts from then."""
@@ -152,6 +154,12 @@ class GrantStatus(Struct, frozen=True, kw_only=True):
     def with_condition(self, condition: Condition) -> "GrantStatus":
         others = (each for each in self.conditions if each.type != condition.type)
         return replace(self, conditions=(*others, condition))
+
+
+def current_request(seen: tuple[str, str], last_seen: tuple[str, str], last_asked: str) -> tuple[str, bool]:
+    """Returns the request that a claim's annotation and its pod's make, if any, and whether it is new."""
+    fresh = next((new for new, old in zip(seen, last_seen, strict=True) if new and new != old), "")
+    return fresh or (last_asked if last_asked in seen else ""), bool(fresh)
 
 
 def larger(one: SliceSize, other: SliceSize) -> SliceSize:

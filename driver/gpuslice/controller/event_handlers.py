@@ -13,7 +13,7 @@ from typing import Any
 
 from gpuslice.api.core import Namespace, Pod
 from gpuslice.api.meta import Object, pod_option
-from gpuslice.api.names import QUEUE, RANK_WEIGHTS, RESIZE
+from gpuslice.api.names import QUEUE, RANK_WEIGHTS, RESIZE, SUSPEND
 from gpuslice.api.pod_options import GangApi, GangId
 from gpuslice.api.policy import ResourceQuota
 from gpuslice.api.queue import GPUQueue
@@ -29,6 +29,7 @@ from gpuslice.controller.pods import PendingPods
 from gpuslice.controller.resize.rebalance import Rebalancer
 from gpuslice.controller.resize.resize import Resizer
 from gpuslice.controller.status.nominations import Nominator
+from gpuslice.controller.suspension.suspender import Suspender
 from gpuslice.controller.throttle import Guard
 from gpuslice.kube import kinds
 from gpuslice.kube.clock import Clock
@@ -63,6 +64,7 @@ class EventHandlers:
     nominator: Nominator
     resizer: Resizer
     rebalancer: Rebalancer
+    suspender: Suspender
     syncer: PodSyncer
     gangs: GangTracker
     garbage: gc.GarbageCollector
@@ -123,6 +125,7 @@ class EventHandlers:
         changes = self.cache.take_changes()
         self.queue.follow(changes, self.clock.now())
         self.nominator.follow(changes.events)
+        self.suspender.follow(changes)
         self.on_changes(changes)
         for name, error in changes.errors:
             log.error("could not account for %s", name, exc_info=error)
@@ -157,6 +160,9 @@ class EventHandlers:
                 self._handlers[kind](old, new)
             case WriteFinished():
                 self.binder.finish(event)
+                for claim in event.claims:
+                    self.suspender.claims.write_finished(claim, failed=event.error is not None)
+                    self.suspender.claim_changed(self.informers.claims.objects.get(claim.key, claim))
                 for claim in filter(None, (self.informers.claims.objects.get(c.key) for c in event.claims)):
                     self._check_grants(claim, failed=event.error is not None)
                     self.pods.resource_quotas.changed(claim)
@@ -182,6 +188,8 @@ class EventHandlers:
                 self.gangs.review(key)
             case Work.CALL:
                 key()
+            case Work.WAKE | Work.RETRY_WAKES | Work.SUSPENSION | Work.IDLE:
+                self.suspender.do(work, key)
             case Work.RESIZE:
                 self.resizer.review(key)
             case Work.RETRY_RESIZES:
@@ -224,6 +232,8 @@ class EventHandlers:
                 self._work.add(Work.GANG, GangId(pod.metadata.namespace, group, GangApi.KUBERNETES))
             for key in pod.claim_keys if RESIZE in pod.metadata.annotations else ():
                 self._work.add(Work.RESIZE, key)
+            for key in pod.claim_keys if SUSPEND in pod.metadata.annotations else ():
+                self._work.add(Work.SUSPENSION, key)
         if any(pod_option(pod, RANK_WEIGHTS) for pod in versions):
             self.rebalancer.pod_changed(old, new)
 
@@ -233,6 +243,7 @@ class EventHandlers:
         self.pods.resource_quotas.changed(claim)
         if self.cache.is_assumed(claim):
             return  # It is read again when its write has finished.
+        self.suspender.claim_changed(claim)
         before, after = old and old.status.allocation, new and new.status.allocation
         resized = False
         if after:

@@ -38,10 +38,14 @@ class ObjectChanged(NamedTuple):
 class Work(Enum):
     """Lists what the scheduler's task may have to do before it decides, the most urgent first."""
 
+    WAKE = auto()
     POD = auto()
     GANG_MEMBER = auto()
     GANG = auto()
     CALL = auto()
+    SUSPENSION = auto()
+    RETRY_WAKES = auto()
+    IDLE = auto()
     RESIZE = auto()
     RETRY_RESIZES = auto()
     COLLECT_GARBAGE = auto()

@@ -30,6 +30,7 @@ from gpuslice.controller.status.job_deadlines import warn_of_job_deadlines
 from gpuslice.controller.status.nominations import Nominator
 from gpuslice.controller.status.pods import PodStatusWriter
 from gpuslice.controller.status.queues import report_queues
+from gpuslice.controller.suspension.suspender import Suspender
 from gpuslice.controller.throttle import Guard
 from gpuslice.controller.usage.accountant import Accountant, UsageConfig
 from gpuslice.controller.usage.feed import RecordedEvictions, UsageFeed
@@ -81,6 +82,7 @@ class Leader:
         self.run_limits = RunLimits(client, informers, inbox, cache, evictor, events, self.evictions, clock)
         grants = GrantWriter(writer, informers, cache, queue, inbox, binder, events, pods.resource_quotas)
         self.resizer, self._rebalancer = Resizer(grants, clock), Rebalancer(grants)
+        self.suspender = suspender = Suspender(grants, evictor, self.health, clock)
 
         syncer = PodSyncer(
             informers, cache, pods, binder, evictor, self.health, self._rebalancer, events, clock
@@ -101,6 +103,7 @@ class Leader:
             nominator,
             self.resizer,
             self._rebalancer,
+            suspender,
             syncer,
             gangs,
             garbage,
@@ -109,7 +112,7 @@ class Leader:
         )
         reporter = StatusReporter(cache, queue, pods, syncer, guard, inbox.work, clock)
         self.scheduler = Scheduler(
-            cache, queue, inbox, handlers, guard, binder, evictor, self.resizer, reporter, clock
+            cache, queue, inbox, handlers, guard, binder, evictor, self.resizer, suspender, reporter, clock
         )
         self._notes = StateStore(client, namespace, cache, queue, gangs)
 

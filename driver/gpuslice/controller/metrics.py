@@ -6,6 +6,7 @@ from contextlib import contextmanager
 
 from prometheus_client import Metric
 
+from gpuslice.api.suspension import Cause
 from gpuslice.controller.binder import Binder, queue_label
 from gpuslice.controller.leader import Leader
 from gpuslice.controller.webhook.certificate import Certificate
@@ -15,9 +16,11 @@ from gpuslice.metrics.daemon import of_events
 from gpuslice.metrics.families import counter, gauge
 from gpuslice.scheduling.quota.tree import UNQUEUED, in_gpus
 from gpuslice.scheduling.quota.usage import UsageTracker
+from gpuslice.scheduling.resize import slices_of
 
 _COMPONENT = "controller"
 _RESIZE_ANSWERS = ("granted", "waiting", "refused")
+_IDLE_ACTIONS = ("warn", "suspend", "evict")
 _UNDECIDED = "Undecided"
 
 
@@ -65,6 +68,7 @@ class ReplicaMetrics:
             yield from leader.guard.durations.collect()
             yield from _of_waits(leader.binder, usage.tree.own)
             yield from _of_changes(leader)
+            yield from _of_suspension(leader)
             yield from of_events(_COMPONENT, leader.events)
 
 
@@ -174,3 +178,32 @@ def _of_changes(leader: Leader) -> Iterator[Metric]:
         "The controller's answers to requests to resize a claim.",
         (({"result": result}, leader.resizer.answers[result]) for result in _RESIZE_ANSWERS),
     )
+
+
+def _of_suspension(leader: Leader) -> Iterator[Metric]:
+    """Gives a queue its series if it has a policy, or a claim that is suspended."""
+    cache, claims = leader.cache, leader.suspender.claims
+    suspended: Counter[tuple[str, Cause]] = Counter()
+    waiting = dict.fromkeys(filter(cache.usage.tree.watches, cache.usage.tree.own), 0)
+    for claim in filter(None, map(cache.workloads.claim, cache.slices.suspended)):
+        workload, suspension = cache.workloads.of_claim(claim), cache.slices.state(claim.key).suspension
+        if workload and suspension:
+            queue = workload.charged.queue
+            suspended[queue, suspension.cause] += len(slices_of(claim))
+            waiting[queue] = waiting.get(queue, 0) + (claim.key in cache.slices.waiting)
+    yield gauge(
+        "gpuslice_queue_suspended_slices",
+        "Its slices that are suspended, by the cause.",
+        (({"queue": queue_label(q), "cause": str(why)}, suspended[q, why]) for q in waiting for why in Cause),
+    )
+    yield gauge(
+        "gpuslice_queue_waiting_wakes",
+        "Its suspended claims that wait for room or quota to resume in.",
+        (({"queue": queue_label(queue)}, count) for queue, count in waiting.items()),
+    )
+    yield counter(
+        "gpuslice_idle_actions_total",
+        "The warnings, suspensions and evictions of idle claims that the controller has begun.",
+        (({"action": action}, claims.idle_actions[action]) for action in _IDLE_ACTIONS),
+    )
+    yield from claims.waits.collect()

@@ -15,6 +15,7 @@ from gpuslice.controller.informers import Inbox, Work
 from gpuslice.controller.mover import move_as_asked
 from gpuslice.controller.reporter import StatusReporter
 from gpuslice.controller.resize.resize import Resizer
+from gpuslice.controller.suspension.suspender import Suspender
 from gpuslice.controller.throttle import Guard
 from gpuslice.kube.clock import Clock
 from gpuslice.kube.waiting import at_most
@@ -47,6 +48,7 @@ class Scheduler:
     binder: Binder
     evictor: Evictor
     resizer: Resizer
+    suspender: Suspender
     reporter: StatusReporter
     clock: Clock
     caught_up: asyncio.Event = field(default_factory=asyncio.Event)
@@ -54,7 +56,7 @@ class Scheduler:
 
     async def cycle(self) -> None:
         cache, queue, clock = self.cache, self.queue, self.clock
-        # 1. Apply watch events and finished writes.
+        # 1. Apply watch events and finished writes, and wake the suspended slices that have a right to.
         await self.handlers.sync()
         if cache.moves.asked and queue.has_completed_a_cycle:
             self._move_as_asked()
@@ -77,6 +79,7 @@ class Scheduler:
                     case Preempt():
                         cache.nominate(workload, decision, attempt.now)
                         self.evictor.preempt(workload, decision)
+                        self.suspender.suspend_victims(decision)
                     case Wait() | Reserve() if decision.loses_nomination:
                         cache.drop_nomination(workload, decision.status)
                 cache.refresh(attempt.now, new_key=workload.key)
@@ -88,7 +91,10 @@ class Scheduler:
             if queue.should_restart():
                 return
 
-        # 6. Tell those who wait why, within a time limit.
+        # 6. Give the room that is left back to borrowers that were suspended.
+        self.suspender.resume_borrowers()
+
+        # 7. Tell those who wait why, within a time limit.
         self._end_cycle()
         await self._report()
 

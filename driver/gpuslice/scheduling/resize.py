@@ -54,6 +54,7 @@ class Slice:
         grant, now = self.status.grant, self.status.in_force
         if size == now:
             return grant
+        grant = replace(grant, suspension=self.status.suspended, suspension_before=self.status.suspended)
         return replace(grant, generation=grant.generation + 1, figures=size, before=now)
 
 

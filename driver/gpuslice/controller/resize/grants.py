@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from gpuslice.api.grant import GRANTED, Grant, GrantStatus, device_statuses
 from gpuslice.api.meta import Condition
 from gpuslice.api.resource import DeviceStatus, ResourceClaim
+from gpuslice.api.suspension import Activity
 from gpuslice.controller.binder import Binder, WriteFinished
 from gpuslice.controller.informers import Inbox, Informers
 from gpuslice.controller.resource_quotas.tracker import ResourceQuotaTracker
@@ -22,6 +23,8 @@ from gpuslice.scheduling.queue.queue import Queue
 from gpuslice.scheduling.reasons import Status
 from gpuslice.scheduling.resize import Slice, SliceChange, check_resize, slices_of
 
+_LONGEST_REQUEST = 256
+
 
 @dataclass(frozen=True, slots=True)
 class Amendment:
@@ -32,13 +35,30 @@ class Amendment:
     condition: Condition | None = None
 
     def to(self, status: GrantStatus) -> GrantStatus:
-        amended = replace(
-            status, grant=replace(self.grant, use=status.grant.use if self.grant.measure else None)
+        """Returns the status with this grant, in which what the node has written since is kept."""
+        new, old = self.grant, status.grant
+        use, activity = old.use if new.measure else None, None if new.watch_idle is None else old.activity
+        amended = replace(status, grant=replace(new, use=use, activity=activity))
+        if self.condition:
+            return amended.with_condition(self.condition)
+        if (new.measure or new.provisional) and not status.condition(GRANTED):
+            return amended.with_condition(granted_condition("its share follows its rank"))
+        return amended
+
+    def is_outdated_by(self, latest: Grant) -> bool:
+        """Returns whether the grant has changed in a way that the decision did not allow for.
+
+        The node's own fields may change, but a new generation rests on whether the slice was suspended, and a
+        suspension also on its having been idle.
+        """
+        old, new = self.slice.status.grant, self.grant
+        if _ours(latest) != _ours(old):
+            return _ours(latest) != _ours(new)  # The write may have been made, and its reply lost.
+        then, now = old.activity or Activity(), latest.activity or Activity()
+        is_suspension = new.suspension is not None and new.suspension_before is None
+        return new.generation != old.generation and (
+            then.suspended != now.suspended or (is_suspension and then.idle_since != now.idle_since)
         )
-        condition = (
-            self.condition or status.condition(GRANTED) or granted_condition("its share follows its rank")
-        )
-        return amended.with_condition(condition)
 
     def while_written(self) -> GrantStatus:
         """Returns the status to assume. What it gives up stays charged until the write has succeeded."""
@@ -59,7 +79,7 @@ def granted_condition(message: str, reason: str | None = None) -> Condition:
 
 @dataclass(frozen=True)
 class GrantWriter:
-    """Checks and writes grants, for resizing and for rebalancing."""
+    """Checks and writes grants, for resizing, rebalancing and suspension."""
 
     writer: Writer
     informers: Informers
@@ -69,6 +89,12 @@ class GrantWriter:
     binder: Binder
     events: Recorder
     resource_quotas: ResourceQuotaTracker
+
+    def annotations_of(self, claim: ResourceClaim, name: str) -> tuple[str, str]:
+        """Returns the claim's own annotation, and that of the first of its pods that has one."""
+        users = sorted(self.informers.users(claim), key=lambda pod: pod.key)
+        own, *theirs = (e.metadata.annotations.get(name, "")[:_LONGEST_REQUEST] for e in (claim, *users))
+        return own, next(filter(None, theirs), "")
 
     def check(self, changes: Sequence[SliceChange], *, together: bool = False) -> Status | None:
         """Returns why these slices of one workload may not change. Only the scheduler's task may call it."""
@@ -112,6 +138,10 @@ class GrantWriter:
         await each_of(claims, write)
 
 
+def _ours(grant: Grant) -> Grant:
+    return replace(grant, use=None, activity=None)
+
+
 def _by_claim(amendments: Sequence[Amendment]) -> dict[str, list[Amendment]]:
     found: dict[str, list[Amendment]] = {}
     for each in amendments:
@@ -124,8 +154,7 @@ def _statuses(claim: ResourceClaim, amendments: Sequence[Amendment]) -> list[Dev
     latest, changes = slices_of(claim), []
     for each in amendments:
         now = next((other for other in latest if other.result == each.slice.result), None)
-        known = (replace(grant, use=None) for grant in (each.slice.status.grant, each.grant))
-        if now is None or replace(now.status.grant, use=None) not in known:
-            raise Conflict(f"ResourceClaim {claim.key} changed while it was being resized")
+        if now is None or each.is_outdated_by(now.status.grant):
+            raise Conflict(f"ResourceClaim {claim.key} changed while its grant was being written")
         changes.append((now.result, each.to(now.status)))
     return device_statuses(claim, changes)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from gpuslice.api.errors import BadInput
-from gpuslice.api.grant import GRANTED
+from gpuslice.api.grant import GRANTED, current_request
 from gpuslice.api.meta import Condition
 from gpuslice.api.names import RESIZE
 from gpuslice.api.resizing import read_resize
@@ -25,7 +25,6 @@ _RETRY_SECONDS = 2
 _PAUSE_FOR = 10  # times as long as the reviews of the claims that still wait took
 # Many times what a rebalancing takes to keep a provisional grant or put it back.
 _ABANDONED_SECONDS = 120.0
-_LONGEST = 256
 _WAITS = (GrantReason.NO_ROOM, GrantReason.OVER_QUOTA)
 _WITHDRAWN = Status(GrantReason.REFUSED, "the request was withdrawn")
 
@@ -81,14 +80,8 @@ class Resizer:
                 spent = self._clock.now() - started
                 self._retry_waiting_at = max(self._retry_waiting_at, started) + _PAUSE_FOR * spent
 
-    def _annotations_of(self, claim: ResourceClaim) -> tuple[str, str]:
-        """Returns the claim's own annotation, and that of the first of its pods that has one."""
-        users = sorted(self._informers.users(claim), key=lambda pod: pod.key)
-        own, *theirs = (each.metadata.annotations.get(RESIZE, "")[:_LONGEST] for each in (claim, *users))
-        return own, next(filter(None, theirs), "")
-
     def _review(self, claim: ResourceClaim, before: tuple[list[int], float] | None) -> None:
-        slices, seen = slices_of(claim), self._annotations_of(claim)
+        slices, seen = slices_of(claim), self._grants.annotations_of(claim, RESIZE)
         if not slices or any(each.status.pending for each in slices):
             return
         if any(each.status.grant.provisional for each in slices):
@@ -98,8 +91,7 @@ class Resizer:
             self._grants.start(_concluded(slices))
             return
         last, said = slices[0].status.grant, slices[0].status.condition(GRANTED) or Condition()
-        fresh = next((new for new, old in zip(seen, last.seen, strict=True) if new and new != old), None)
-        asked, same = fresh or (last.asked if last.asked in seen else ""), seen == last.seen
+        (asked, fresh), same = current_request(seen, last.seen, last.asked), seen == last.seen
         if not fresh and said.reason not in _WAITS:
             if not same:  # So that the same words, written again, are a new request.
                 self._grants.start(

@@ -1,0 +1,1 @@
+"""Suspends idle slices and those that are asked to be, and wakes them."""
