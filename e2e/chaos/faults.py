@@ -2,7 +2,6 @@
 
 import asyncio
 import random
-import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
@@ -88,8 +87,6 @@ class Saboteur:
         self._busy: dict[tuple[str, str], asyncio.Lock] = defaultdict(asyncio.Lock)
         self._priorities = count(100)
         self.done: list[Fault] = []
-        self.blind: list[tuple[float, float]] = []
-        """From when until when the leader could not see the cluster."""
 
     async def strike(self, burst: Sequence[Fault]) -> None:
         """Returns when all of them are undone, and what was killed runs again."""
@@ -104,10 +101,7 @@ class Saboteur:
                 victim = await self._victim(fault)
                 with suppress(ProcessLookupError, FileNotFoundError):  # It ended by itself just now.
                     self._say(f"{fault} (pid {victim.pid})")
-                    began = time.monotonic()
                     await self._hurt(victim, fault)
-                    if fault.program in (CONTROLLER, API_SERVER):
-                        self.blind.append((began, time.monotonic()))
                     self.done.append(fault)
                     return
 

@@ -145,7 +145,7 @@ class _Run:
             for task in observers:
                 task.cancel()
         reported = await _reported_usage(self._api, sandbox.cluster.kubeconfig, self._script.patience)
-        self._checker.hours.compare(reported, time.monotonic(), self._saboteur.blind)
+        self._checker.hours.compare(reported, time.monotonic())
         return Outcome(
             self._checker,
             self._watch,

@@ -15,7 +15,11 @@ from msgspec.structs import replace
 from gpuslice.accounting.ledger import NodeReading
 from gpuslice.api.core import Namespace
 from gpuslice.api.decode import convert
+from gpuslice.api.grant import APPLIED, Grant, GrantStatus, SliceSize, device_statuses
+from gpuslice.api.meta import Condition
 from gpuslice.api.queue import GPUQueue
+from gpuslice.api.receipt import Receipt, receipt_in, with_receipt
+from gpuslice.api.suspension import Activity, Cause, Suspension
 from gpuslice.api.times import format_instant
 from gpuslice.api.usage import slice_id_of
 from gpuslice.commands.usage import history, report
@@ -24,6 +28,7 @@ from gpuslice.controller.usage import archive
 from gpuslice.controller.usage.accountant import UsageConfig
 from gpuslice.controller.usage.pacing import in_turns
 from gpuslice.controller.usage.poller import Readings
+from gpuslice.controller.usage.witness import Witness
 from gpuslice.kube.client import Listing
 from gpuslice.kube.errors import ApiError, NotFound, Unavailable
 from gpuslice.plugin.usage_totals import Totals
@@ -113,6 +118,8 @@ class Rig(Offline):
         self.api, self.busy, self.memory, self.silent = Api(), {}, {}, set()
         self._prices, self._running, self._totals = prices, {}, {"a": Totals(), "b": Totals()}
         self._used = {}
+        self.own, self.other = Witness(lambda: self.now), Witness(lambda: self.now)
+        self.other_answers = True
         super().__init__()
         self.began = self.now
         self._put("namespaces", self._namespace())
@@ -126,10 +133,12 @@ class Rig(Offline):
     def _lead(self):
         clock = SimpleNamespace(now=lambda: self.now, cpu=lambda: 0)
         usage = UsageConfig(prices=self._prices)
-        self.leader = Leader(self.api, "term/1", "system", self._config, Predictor(), clock, usage)
+        self.leader = Leader(
+            self.api, "term/1", "system", self._config, Predictor(), clock, usage, self.own.seen
+        )
         self.cache, self.informers = self.leader.cache, self.leader.informers
         self.accountant = self.leader.accountant
-        self.accountant._poller.poll = self._poll
+        self.accountant._poller.poll, self.accountant._poller.ask_replicas = self._poll, self._ask_replicas
 
     def fail_over(self):
         namespaces = list(self.informers.namespaces.objects.values())
@@ -143,6 +152,38 @@ class Rig(Offline):
             totals = self._totals[node].report(self.now)
             readings.totals[node] = NodeReading(at, {each.slice_id: each for each in totals})
         return readings
+
+    async def _ask_replicas(self):
+        return [list(self.other.seen) if self.other_answers else None]
+
+    def claim(self, name):
+        """Returns a running pod's claim, with the receipt that the controller would have written."""
+        claim = self.informers.claims.objects[f"team/{name}"]
+        receipt = Receipt(
+            version=1, queue="team", devices=self.cache.costs.charged_devices(claim.status.allocation)
+        )
+        allocation = claim.status.allocation
+        allocation = allocation if receipt_in(allocation) else with_receipt(allocation, receipt)
+        return replace(claim, status=replace(claim.status, allocation=allocation))
+
+    def granted(self, name, compute, *, suspended=False):
+        """Returns a slice's claim as it is once the node has applied a grant."""
+        claim, size = self.claim(name), SliceSize(memory=GIB, compute=compute)
+        suspension = Suspension(cause=Cause.IDLE, since=int(self.now)) if suspended else None
+        grant = Grant(
+            generation=1,
+            figures=size,
+            before=size,
+            suspension=suspension,
+            activity=Activity(suspended=suspended),
+        )
+        applied = Condition(type=APPLIED, status="True", observed_generation=1)
+        change = claim.status.allocation.devices.results[0], GrantStatus(grant=grant, conditions=(applied,))
+        return replace(claim, status=replace(claim.status, devices=tuple(device_statuses(claim, [change]))))
+
+    def show(self, claim):
+        self._put("claims", claim)
+        self.sync()
 
     def guarantee(self, gpus):
         spec = {"namespaces": ["team"], "guarantee": gpus}

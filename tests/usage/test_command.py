@@ -25,6 +25,8 @@ KEYS = [
     "waitedSeconds",
     "evictions",
     "cost",
+    "savedGpuHours",
+    "savedCost",
 ]
 
 
@@ -39,7 +41,7 @@ def csv_of(name):
 
 def test_json_and_csv_have_the_documented_keys_and_an_unknown_figure_is_empty():
     assert [each.encode_name for each in msgspec.structs.fields(Row)] == KEYS
-    assert csv_of("vision") == [KEYS, ["vision", "1", "0", "", "", "1", "", "0", "0", ""]]
+    assert csv_of("vision") == [KEYS, ["vision", "1", "0", "", "", "1", "", "0", "0", "", "0", ""]]
 
 
 @pytest.mark.parametrize(

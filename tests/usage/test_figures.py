@@ -102,6 +102,37 @@ def test_a_resize_changes_the_charge_from_that_moment(rig):
     assert rig.seconds() == {"pod/p": 10 * 0.2 + 20 * 0.6}
 
 
+def test_a_resize_counts_though_the_claim_changes_again_before_the_cache_has_worked_it_in(rig):
+    rig.start("p", compute=60)
+    rig.show(rig.granted("p", 60))
+    rig.pass_time(10)
+    rig._put("claims", shrunk := rig.granted("p", 20))
+    rig.show(replace(shrunk))
+    rig.run(20)
+    assert rig.seconds() == {"pod/p": 10 * 0.6 + 20 * 0.2}
+
+
+def test_a_suspended_slice_is_charged_nothing_and_what_it_would_have_cost_is_saved(monkeypatch):
+    rig = Rig(monkeypatch, (Price(model="L4", per_gpu_hour=HOUR),))
+    rig.busy["p"] = 0
+    rig.start("p", compute=50)
+    rig.pass_time(20)
+    rig.show(rig.granted("p", 50, suspended=True))
+    rig.run(100)
+    rig.pass_time(10)
+    rig.show(rig.granted("p", 50))
+    rig.run(40)
+    figures = {each: rig.seconds(each)["pod/p"] for each in ("held", "borrowed", "idle", "unknown", "saved")}
+    assert figures == {"held": 30, "borrowed": 30, "idle": 30, "unknown": 0, "saved": 55}
+    assert (rig.rows()["pod/p"].cost, rig.rows()["pod/p"].saved_cost) == (30, 55)
+    assert rig.accountant.past_use.past.of("team").spent("month") == pytest.approx(30 / HOUR)
+    assert sum(each.measured_time for page in rig.history().pages for each in page.figures) == 60_000
+    assert (
+        b'saved_gpu_seconds_total{model="NVIDIA L4",namespace="team",queue="team",workload="pod/p"} 55'
+        in rig.accountant.counters.text
+    )
+
+
 def test_a_shared_claim_is_counted_once_and_under_its_own_name_while_workloads_share_it(rig):
     rig.start("first", labels={"team": "vision", "role": "server"})
     rig.pass_time(10)

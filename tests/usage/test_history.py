@@ -129,7 +129,7 @@ def as_text(plain):
 
 def test_a_page_may_gain_columns_and_keys_but_not_a_version():
     page = {"period": "day", "start": 0, "through": 0, "new": 1, "series": [["q", "n", "w", "m", "", "new"]]}
-    assert unpack(as_text(page | {"figures": [[5] * 20]}), Page).figures == [Figures(*[5] * 14)]
+    assert unpack(as_text(page | {"figures": [[5] * 20]}), Page).figures == [Figures(*[5] * 15)]
     for wrong in ({"figures": [[5]], "version": 2}, {"figures": []}):
         with pytest.raises(Unreadable):
             unpack(as_text(page | wrong), Page)

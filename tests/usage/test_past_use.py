@@ -33,6 +33,6 @@ def test_a_budgets_figure_is_that_of_the_report_through_an_outage_and_a_failover
 def test_a_new_leader_has_the_past_of_version_1_before_its_first_cycle(rig):
     rig.guarantee(1)
     rig.api.objects[CLUSTER_RECORDS.path(name="current")]["data"]["checkpoint"] = SAMPLE
-    asyncio.run(rig.accountant.past_use.load(rig.api))
+    asyncio.run(rig.accountant.load_past())
     usage = rig.cache.usage
     assert (usage.tree.whole["team"].past, usage.past.of("team").spent("week")) == (2_500_000_000, 3)

@@ -5,6 +5,8 @@ from contextlib import AsyncExitStack
 
 import msgspec
 
+from gpuslice.accounting.events import Released
+from gpuslice.accounting.sightings import Sightings
 from gpuslice.api.core import Pod
 from gpuslice.api.decode import convert
 from gpuslice.api.usage import NodeUsage, SliceTotals
@@ -15,12 +17,12 @@ GOOD = msgspec.json.encode(NodeUsage(gpus={}, totals=(SliceTotals(7, measured=5)
 LABELS = {"app.kubernetes.io/name": "gpuslice", "app.kubernetes.io/component": "node"}
 
 
-def plugin(node, address, namespace="system"):
-    metadata = {"namespace": namespace, "labels": LABELS}
+def plugin(node, address, namespace="system", component="node"):
+    metadata = {"namespace": namespace, "labels": LABELS | {"app.kubernetes.io/component": component}}
     return convert({"metadata": metadata, "spec": {"nodeName": node}, "status": {"podIP": address}}, Pod)
 
 
-async def polls(answers, pods, times=1):
+async def polls(answers, pods, times=1, *, replicas=False):
     """`answers` are by address. With None, that server never answers."""
 
     async def answer(reader, writer):
@@ -35,8 +37,9 @@ async def polls(answers, pods, times=1):
     async with AsyncExitStack() as stack:
         for address in answers:
             await stack.enter_async_context(await asyncio.start_server(answer, address, port))
-        asking = poller.PluginPoller(dict(enumerate(pods)), "system", port, lambda: 1)
-        return [await asking.poll() for _ in range(times)]
+        asking = poller.Poller(dict(enumerate(pods)), "system", port, lambda: 1)
+        readings = [await asking.poll() for _ in range(times)]
+        return await asking.ask_replicas() if replicas else readings
 
 
 async def test_only_a_sound_answer_from_a_plugin_counts(monkeypatch):
@@ -61,3 +64,10 @@ async def test_a_node_that_hangs_goes_last_next_time(monkeypatch):
     pods = [plugin("hangs", "127.0.0.2"), plugin("sound", "127.0.0.1")]
     first, second = await polls({"127.0.0.1": GOOD, "127.0.0.2": None}, pods, times=2)
     assert (list(first.totals), list(second.totals)) == ([], ["sound"])
+
+
+async def test_another_replicas_sightings_are_told_by_our_clock():
+    answers = {"127.0.0.1": msgspec.json.encode(Sightings(9001, [Released(9000, 7)])), "127.0.0.2": b"<html>"}
+    pods = [plugin("", f"127.0.0.{n}", component="controller") for n in (1, 2)]
+    pods.append(plugin("", "127.0.0.1", namespace="team", component="controller"))
+    assert await polls(answers, pods, replicas=True) == [[Released(0, 7)], None]

@@ -1,24 +1,26 @@
 """Turns changes to admitted workloads into the ledger's events, so that held time is what quota charges."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from gpuslice.accounting.events import Event, Held, Released, Terms, Waited
 from gpuslice.accounting.pages import MIB, Series
 from gpuslice.accounting.steps import Steps
 from gpuslice.accounting.subjects import labels_of, subject_of, workload_of
 from gpuslice.api.core import Pod
+from gpuslice.api.grant import grant_status_of
 from gpuslice.api.names import COMPUTE, DRIVER, MEMORY
 from gpuslice.api.receipt import ChargedDevice, receipt_of
 from gpuslice.api.resource import Allocation, ResourceClaim, Result
-from gpuslice.api.share import ALL_COMPUTE, held_capacity
+from gpuslice.api.share import ALL_COMPUTE, held_capacity, resized
 from gpuslice.api.times import parse_instant
 from gpuslice.api.usage import HeldSlice, slice_id_of
 from gpuslice.scheduling.cluster.resources import UNIT
-from gpuslice.scheduling.quota.cost import CostModel, charged_allocation
+from gpuslice.scheduling.quota.cost import CostModel
 from gpuslice.scheduling.workload import AdmittedWorkload
 
 Change = tuple[AdmittedWorkload | None, AdmittedWorkload | None]
@@ -29,6 +31,27 @@ class Charge(Struct, frozen=True, gc=False):
     """What the ledger was last told of the slice."""
     workload_key: str
     shown: HeldSlice
+
+
+class Batch(NamedTuple):
+    """Holds changes that happened together."""
+
+    changes: Sequence[Change]
+    at: int
+    listed: bool = False
+    """Whether a new leader's first list brought them, so that their slices date from their start."""
+    unwritten: Collection[str] = ()
+    """The uids of claims that are only assumed. A decision costs nothing until it is stored."""
+    written: Collection[str] = ()
+    """The uids of claims that were only assumed until now."""
+
+
+class PricedSlice(NamedTuple):
+    slice_id: int
+    result: Result
+    product: str
+    device_memory: int
+    terms: Terms
 
 
 class _Claim(NamedTuple):
@@ -45,23 +68,23 @@ class Charges:
         self.errors: list[tuple[str, Exception]] = []
         self._costs = costs
 
-    def follow(self, changes: Sequence[Change], at: int, *, listed: bool = False) -> Steps[list[Event]]:
-        """Returns the events for changes that happened together.
-
-        Workloads that a new leader has `listed` were there before, so their slices date from their start.
-        """
+    def follow(self, batch: Batch) -> Steps[list[Event]]:
+        changes, at, listed, unwritten, written = batch
         events: list[Event] = []
         leaving: dict[int, str] = {}  # A slice may leave one workload for another, and is then not released.
         for old, new in changes:
             before, after = (yield from _claims_of(old)), (yield from _claims_of(new))
             for uid, was in before.items():
-                if uid in after and _is_same(was, after[uid]):
+                if uid in after and uid not in written and _is_same(was, after[uid]):
                     del after[uid]
                 else:
                     leaving |= {slice_id: was.part.key for slice_id, _ in _slices_of(was.claim)}
                 yield
             running = {p.metadata.uid for p in old.pods if p.status.phase != "Pending"} if old else set()
-            for each in after.values():
+            for uid, each in after.items():
+                if uid in unwritten:
+                    self._keep(each, leaving)
+                    continue
                 try:
                     start = min(at, int(each.part.started * 1000)) if listed else at
                     waiting = [] if listed else [p for p in each.users if p.metadata.uid not in running]
@@ -76,44 +99,47 @@ class Charges:
             yield
         return events
 
+    def _keep(self, held: _Claim, leaving: dict[int, str]) -> None:
+        """Leaves a claim's charge as it is, in whichever workload the claim now is."""
+        for slice_id, _ in _slices_of(held.claim):
+            if known := self.slices.get(slice_id):
+                self.slices[slice_id] = replace(known, workload_key=held.part.key)
+                if leaving.get(slice_id) == held.part.key:
+                    del leaving[slice_id]
+
     def _charge(
         self, held: _Claim, at: int, waiting: Sequence[Pod], leaving: dict[int, str]
     ) -> Iterator[Event]:
         """Yields the events for one claim. If it is new, the wait of the pods in `waiting` ends."""
         claim, part, users = held
-        allocation = charged_allocation(claim) or Allocation()
-        receipt, namespace = receipt_of(claim), claim.metadata.namespace
-        devices = {
-            e.device: e for e in (receipt and receipt.devices) or self._costs.charged_devices(allocation)
-        }
         workload, labels = subject_of(claim, users)
         # While ranks are rebalanced, their queue is still charged for what is on its way between them.
         total = sum(part.charged.usage.values())
         settled = total - sum((part.charged.in_transit or {}).values())
         admitted = None
-        for (slice_id, result), cost in zip(_slices_of(claim), self._costs.costs([allocation]), strict=True):
+        for slice_id, result, product, device_memory, terms in priced_slices(claim, self._costs):
             if leaving.get(slice_id) == part.key:
                 del leaving[slice_id]
             known = self.slices[slice_id].held if slice_id in self.slices else None
             if known and not users:  # A claim outlasts its pod by a moment.
                 workload, labels = known.series.workload, known.series.labels
-            series = Series(part.charged.queue, namespace, workload, cost.product, labels)
-            device = devices.get(result.device) or ChargedDevice(result.device, cost.product, UNIT, 0)
-            terms = _terms(result, device, cost.gpus * total // settled if settled else cost.gpus)
+            series = Series(part.charged.queue, claim.metadata.namespace, workload, product, labels)
+            if settled and settled != total:
+                terms = replace(terms, gpus=terms.gpus * total // settled)
             shown = HeldSlice(
                 claim_uid=claim.metadata.uid,
                 request=result.request,
                 device=result.device,
                 share_id=result.share_id,
                 node=result.pool,
-                product=cost.product,
-                device_memory=device.memory or None,
+                product=product,
+                device_memory=device_memory or None,
             )
             event = known
             if event is None or (event.series, event.terms) != (series, terms):
                 yield (event := Held(max(at, known.at) if known else at, slice_id, series, terms))
             self._set(slice_id, Charge(event, part.key, shown))
-            admitted = admitted if known else cost.product
+            admitted = admitted if known else product
         if admitted is not None:
             yield from (waited(pod, part.charged.queue, at, admitted) for pod in waiting)
 
@@ -125,6 +151,21 @@ class Charges:
                     self.gpus[namespace] = total
         if charge:
             self.slices[slice_id] = charge
+
+
+def priced_slices(claim: ResourceClaim, costs: CostModel) -> Iterator[PricedSlice]:
+    """Yields a claim's slices, each at the size that its queue is charged for, or would be if it ran."""
+    allocation, receipt = claim.status.allocation or Allocation(), receipt_of(claim)
+    devices = {e.device: e for e in (receipt and receipt.devices) or costs.charged_devices(allocation)}
+    for slice_id, result in _slices_of(claim):
+        status = grant_status_of(claim, result)
+        billed = resized(result, status.billed) if status and status.grant.generation else result
+        (cost,) = costs.costs([replace(allocation, devices=replace(allocation.devices, results=(billed,)))])
+        device = devices.get(result.device) or ChargedDevice(result.device, cost.product, UNIT, 0)
+        terms = _terms(billed, device, cost.gpus)
+        if status and status.suspended:
+            terms = replace(terms, gpus=0, saved=cost.gpus)
+        yield PricedSlice(slice_id, result, cost.product, device.memory, terms)
 
 
 def series_of(pod: Pod, queue: str, model: str = "") -> Series:
@@ -157,6 +198,7 @@ def _claims_of(workload: AdmittedWorkload | None) -> Steps[dict[str, _Claim]]:
 def _is_same(old: _Claim, new: _Claim) -> bool:
     return (
         old.claim is new.claim
+        and len(old.part.running.claims) > 1  # The cache replaces a lone claim even in an old workload.
         and old.part.charged.queue == new.part.charged.queue
         and not (old.part.charged.in_transit or new.part.charged.in_transit)
         and set(map(id, old.users)) == set(map(id, new.users))

@@ -16,6 +16,8 @@ class Terms(Struct, frozen=True, array_like=True, gc=False):
     memory: int
     """In MiB."""
     compute: int
+    saved: int = 0
+    """What it would be charged if it were not suspended. `gpus` is then 0."""
 
 
 class _Event(Struct, frozen=True, array_like=True, tag=True, gc=False):

@@ -44,6 +44,8 @@ class Account(Struct, array_like=True, gc=False):
     used: int = 0
     peak_memory: int = 0
     refusals: int = 0
+    suspended: int = 0
+    """For how long it has been suspended since `read_at`."""
 
 
 class Ledger:
@@ -146,6 +148,9 @@ class _Count:
         terms, figures = account.terms, self.row(series)
         held = terms.gpus * until // UNIT - terms.gpus * since // UNIT  # So no rounding adds up.
         borrowed = self.queue(series).until(series.model, until) - borrowed_before
+        if terms.saved:
+            figures.saved += terms.saved * until // UNIT - terms.saved * since // UNIT
+            account.suspended += until - since
         account.unread += held
         figures.held += held
         figures.borrowed += _part(held, borrowed, (until - since) * UNIT)
@@ -171,13 +176,18 @@ class _Count:
 
         held = max(0, account.unread - terms.gpus * (held_until - stop) // UNIT)
         account.unread -= held
+        suspended = max(0, account.suspended - (held_until - stop if terms.saved else 0))
+        account.suspended -= suspended
+        running = _part(
+            time, max(0, length - suspended), length
+        )  # A suspended slice shows nothing of its needs.
         measured, used = _part(held, time, length), _part(used, time, gained) * terms.device_gpus // UNIT
         for hour, part in self._hours_of(account.read_at, stop):
             figures = row(self.hours[hour], series)
             figures.measured += _part(measured, part, length)
             figures.used += _part(used, part, length)
             figures.idle += _part(max(0, measured - used), part, length)
-            figures.measured_time += _part(time, part, length)
+            figures.measured_time += _part(running, part, length)
             # A new peak of the slice's life may lie before what the plugin calls recent.
             peak = totals.peak_memory if totals.peak_memory > account.peak_memory else totals.recent_memory
             figures.peak_memory = max(figures.peak_memory, -(-peak // MIB))

@@ -59,7 +59,7 @@ class Figures(Struct, array_like=True, gc=False):
     """Milliseconds, summed over pods."""
     evictions: int = 0
     measured_time: int = 0
-    """Milliseconds, summed over slices: how much history the peaks rest on."""
+    """Milliseconds, summed over slices that were not suspended: how much history the peaks rest on."""
     peak_memory: int = 0
     """The most that one slice used, in MiB."""
     peak_compute: int = 0
@@ -72,6 +72,8 @@ class Figures(Struct, array_like=True, gc=False):
     """The size that would have avoided the refusals, in MiB."""
     memory_refusals: int = 0
     """A sum: how often a process was refused memory, and did not recover."""
+    saved: int = 0
+    """A sum: what suspended slices would have held. It is no part of `held`."""
 
     def add(self, more: "Figures") -> None:
         self.held += more.held
@@ -79,6 +81,7 @@ class Figures(Struct, array_like=True, gc=False):
         self.measured += more.measured
         self.used += more.used
         self.idle += more.idle
+        self.saved += more.saved
         self.waited += more.waited
         self.evictions += more.evictions
         self.measured_time += more.measured_time

@@ -25,7 +25,7 @@ def with_fewer_workloads(rows: Rows, named: int) -> Steps[Rows]:
     weights, counts = Counter[tuple[str, str]](), Counter[tuple[str, str]]()
     for series, figures in rows.items():
         if series.workload != OTHER:
-            weights[series.namespace, series.workload] += figures.held + figures.waited
+            weights[series.namespace, series.workload] += figures.held + figures.saved + figures.waited
             counts[series.namespace, series.workload] += 1
         yield
     largest, room = set[tuple[str, str]](), 2 * named
@@ -89,7 +89,7 @@ def _with_fewer_labels(rows: Rows, most: int) -> Steps[Rows]:
         pairs = {each.partition("=")[0]: each for each in series.labels.split(",") if "=" in each}
         parsed[series.labels] = pairs
         for key, pair in pairs.items():
-            coverage[key] += figures.held + figures.waited
+            coverage[key] += figures.held + figures.saved + figures.waited
             values[key].add(pair)
         yield
     few = [key for key, _ in coverage.most_common() if len(values[key]) <= most][:_KEYS_TRIED]

@@ -2,6 +2,7 @@
 
 import time
 from datetime import UTC, datetime
+from itertools import compress
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -45,7 +46,7 @@ def usage(
     kubeconfig: options.Kubeconfig = None,
     context: options.Context = None,
 ) -> None:
-    """Show the GPU hours that were held, borrowed, used and left idle, and what they cost.
+    """Show the GPU hours that were held, borrowed, used, left idle and saved by suspension, and their cost.
 
     Held time is what quota charges. It is unknown, and not idle, while its use was not measured. The figures
     are those of one namespace, or of all namespaces with -A.
@@ -92,8 +93,10 @@ def _coverage(found: "History", namespace: str, *, empty: bool) -> str:
 
 def _say(report: "Report", by: str, *, priced: bool) -> None:
     rows = [*report.rows, report.total] if len(report.rows) > 1 else report.rows
-    heading = (by.removeprefix("label:").upper(), *_HEADING, *(["COST"] if priced else []))
-    terminal.say_table(heading, (_cells(row)[: len(heading)] for row in rows))
+    saved = bool(report.total.saved_gpu_hours)
+    heading = (by.removeprefix("label:").upper(), *_HEADING, "COST", "SAVED", "SAVED COST")
+    shown = (True, *(True for _ in _HEADING), priced, saved, priced and saved)
+    terminal.say_table(list(compress(heading, shown)), (list(compress(_cells(row), shown)) for row in rows))
 
 
 def _cells(row: "Row") -> list[str]:
@@ -111,5 +114,5 @@ def _cells(row: "Row") -> list[str]:
         "-" if row.peak_memory_bytes is None else f"{row.peak_memory_bytes / (1 << 30):.1f}Gi",
         "-" if row.waited_seconds is None else format_age(row.waited_seconds),
         str(row.evictions),
-        figure(row.cost),
+        *map(figure, (row.cost, row.saved_gpu_hours, row.saved_cost)),
     ]

@@ -2,8 +2,10 @@
 
 import asyncio
 import logging
+from collections.abc import Collection
 from typing import NoReturn
 
+from gpuslice.accounting.sightings import Sighting
 from gpuslice.api.chart import CONTROLLER
 from gpuslice.api.core import Pod
 from gpuslice.controller.binder import Binder
@@ -58,6 +60,7 @@ class Leader:
         predictor: Predictor,
         clock: Clock,
         usage: UsageConfig = UsageConfig(),  # noqa: B008
+        seen: Collection[Sighting] = (),
     ) -> None:
         self._client, self.clock, self._tasks = client, clock, asyncio.TaskGroup()
         self.cache = cache = Cache(config)
@@ -76,7 +79,7 @@ class Leader:
             writer, informers, cache, pods, nominator, inbox, events, self._tasks, clock
         )
         feed = UsageFeed(cache, pods, self.statuses, clock)
-        self.accountant = Accountant(client, namespace, informers, cache, queue, feed, usage)
+        self.accountant = Accountant(client, namespace, informers, cache, queue, feed, usage, seen)
         self.evictions = RecordedEvictions(cache, feed)
         evictor = Evictor(client, informers, inbox, events, self._tasks, nominator, self.evictions)
         self.run_limits = RunLimits(client, informers, inbox, cache, evictor, events, self.evictions, clock)
@@ -145,7 +148,7 @@ class Leader:
 
     async def _recover(self) -> None:
         await self._notes.load()
-        await self.accountant.past_use.load(self._client)
+        await self.accountant.load_past()
         await self._handlers.apply_events()
         await relearn_demand(self.informers, self.cache, self.clock)
         await self._handlers.apply_events()

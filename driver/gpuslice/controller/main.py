@@ -15,6 +15,7 @@ from gpuslice.controller.process.term import in_term
 from gpuslice.controller.process.watchdog import Watchdog
 from gpuslice.controller.state.history import HistoryStore
 from gpuslice.controller.usage.accountant import UsageConfig
+from gpuslice.controller.usage.witness import Witness
 from gpuslice.controller.webhook import server as webhook
 from gpuslice.controller.webhook.certificate import Certificate
 from gpuslice.controller.webhook.convert import Converter
@@ -49,7 +50,7 @@ async def run(
     async with connect(kubeconfig, watch_seconds=_WATCH_SECONDS) as client, client.apart() as elector:
         election, watchdog = Election(elector, namespace, LEASE, socket.gethostname()), Watchdog()
         certificate = Certificate(client, namespace, endpoint.url)
-        metrics = ReplicaMetrics(certificate)
+        metrics, witness = ReplicaMetrics(certificate), Witness(Clock().now)
         classes, templates = Informer(client, CLASSES), Informer(client, TEMPLATES)
         converting = Informer(client, NAMESPACES, labels=f"{CONVERT}=true")
         opted_out = Informer(client, NAMESPACES, labels=f"{CONVERT}=false")
@@ -71,7 +72,8 @@ async def run(
             ):
                 history = HistoryStore(own, namespace)
                 await history.load()
-                leader = Leader(own, term, namespace, config, history.predictor, Clock(), usage)
+                leader = Leader(own, term, namespace, config, history.predictor, Clock(), usage, witness.seen)
+                leading.create_task(witness.rest(leader.informers.claims.synced))
                 leading.create_task(history.run())
                 leading.create_task(watchdog.watch(leader.scheduler.pulse))
                 leading.create_task(TemplateReconciler(own, templates.objects).run())
@@ -86,7 +88,8 @@ async def run(
             asyncio.TaskGroup() as tasks,
         ):
             tasks.create_task(certificate.run())
-            tasks.create_task(metrics.serve(client, Address(host, endpoint.metrics_port)))
+            tasks.create_task(metrics.serve(client, Address(host, endpoint.metrics_port), witness))
+            tasks.create_task(witness.run(client))
             for informer in informers:
                 tasks.create_task(informer.run())
             tasks.create_task(checker.run())

@@ -9,6 +9,7 @@ from prometheus_client import Metric
 from gpuslice.api.suspension import Cause
 from gpuslice.controller.binder import Binder, queue_label
 from gpuslice.controller.leader import Leader
+from gpuslice.controller.usage.witness import PATH, Witness
 from gpuslice.controller.webhook.certificate import Certificate
 from gpuslice.kube.client import Client
 from gpuslice.metrics import endpoint
@@ -30,8 +31,11 @@ class ReplicaMetrics:
         self._leader: Leader | None = None
         self._terms = 0
 
-    async def serve(self, client: Client, address: endpoint.Address) -> None:
-        await endpoint.serve(address, _COMPONENT, client, self.collect, rendered=self._of_usage)
+    async def serve(self, client: Client, address: endpoint.Address, witness: Witness) -> None:
+        pages = {PATH: witness.report}
+        await endpoint.serve(
+            address, _COMPONENT, client, self.collect, json_pages=pages, rendered=self._of_usage
+        )
 
     def _of_usage(self) -> bytes:
         return self._leader.accountant.counters.text if self._leader else b""

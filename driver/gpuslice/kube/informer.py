@@ -39,11 +39,13 @@ class Informer(Generic[T]):
         fields: str = "",
         labels: str = "",
         optional: bool = False,
+        backoff: Backoff = _BACKOFF,
     ) -> None:
         self.objects: dict[str, T] = {}
         self.synced = asyncio.Event()
         self.served = False
         self._optional = optional
+        self._backoff = backoff
         self._client = client
         self._kind = kind
         self._on_change = on_change
@@ -61,7 +63,7 @@ class Informer(Generic[T]):
                 opened = clock()
                 await self._watch()
                 failures = 0
-                if clock() - opened > _BACKOFF.initial:  # It ran its course, so nothing is wrong.
+                if clock() - opened > self._backoff.initial:  # It ran its course, so nothing is wrong.
                     continue
             except Expired:
                 must_list, failures = True, failures + 1
@@ -74,7 +76,7 @@ class Informer(Generic[T]):
                 # A server restored from a backup says that our version lies in its future.
                 must_list |= "Too large resource version" in str(error)
                 failures += 1
-            await asyncio.sleep(_BACKOFF.delay(failures + 1) * random.uniform(0.5, 1))
+            await asyncio.sleep(self._backoff.delay(failures + 1) * random.uniform(0.5, 1))
 
     def observe(self, item: T) -> None:
         """Takes in the reply to a write or a get, so that the caller need not wait for the watch."""

@@ -1,7 +1,7 @@
 """The checker's own account of the GPU time that claims have held, to compare with `gpuslice usage`."""
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from fractions import Fraction
 
 from e2e.chaos.checker.findings import Findings, Kind
@@ -9,8 +9,6 @@ from e2e.chaos.checker.shares import Amount, Gpu, shares_of
 from e2e.chaos.checker.watch import Event
 
 TOLERANCE = 0.01
-_LEASE_SECONDS = 10
-_LAG_SECONDS = 0.5
 
 
 class Hours:
@@ -19,7 +17,6 @@ class Hours:
         self.held: dict[str, float] = defaultdict(float)
         """GPU seconds by namespace, of the charges that have ended."""
         self.reported: dict[str, float] = {}
-        self._falls: list[tuple[float, float]] = []  # When a charge fell, and by how much.
         self._charges: dict[str, tuple[Fraction, float]] = {}
 
     def see(self, event: Event) -> None:
@@ -30,28 +27,13 @@ class Hours:
         before, since = self._charges.pop(uid, (Fraction(), at))
         if namespace in self._namespaces:
             self.held[namespace] += float(before) * (at - since)
-            if charge < before:
-                self._falls.append((at, float(before - charge)))
             if charge:
                 self._charges[uid] = charge, at
 
-    def compare(
-        self, reported: Mapping[str, float], now: float, blind: Sequence[tuple[float, float]] = ()
-    ) -> None:
-        """For when no claim is left. No namespace's error may make up for another's.
-
-        The leader charges from its decision, before the write, until its watch shows the release. While it is
-        `blind`, that is until it sees again or is deposed. For claims that last seconds on a busy machine,
-        either can be a percent, so both are allowed for. The benchmark's figure, `error`, allows for neither.
-        """
-        late = sum(
-            gpus
-            * max((min(end - at, _LEASE_SECONDS) for begin, end in blind if begin <= at < end), default=0)
-            for at, gpus in self._falls
-        )
-        late += _LAG_SECONDS * sum(gpus for _, gpus in self._falls)
+    def compare(self, reported: Mapping[str, float], now: float) -> None:
+        """For when no claim is left. No namespace's error may make up for another's."""
         self.reported = {name: reported.get(name, 0) for name in self._namespaces}
-        if self.error > TOLERANCE + late / (sum(self.held.values()) or 1):
+        if self.error > TOLERANCE:
             pairs = (f"{name} {self.reported[name]:.1f} for {self.held[name]:.1f}" for name in self.reported)
             message = f"its GPU seconds are {self.error:.1%} out: {', '.join(pairs)}"
             self._findings.add(Kind.MISCOUNTED, "gpuslice usage", message, now)

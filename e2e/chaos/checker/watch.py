@@ -89,8 +89,9 @@ class Watch:
 
         then = self._reached[resource], dict(self._objects[resource])
         now = await self._list(resource)
+        at = time.monotonic()  # They had all happened by now, however long it takes to put them in order.
         for revision, deleted, changed in await changes_between(then, now, as_of):
-            self._take(resource, revision, deleted, changed)
+            self._take(resource, revision, deleted, changed, at)
             self.recovered += 1
         self._reach(resource, now[0])
 
@@ -99,12 +100,12 @@ class Watch:
         found = await self._api.insist("GET", path(resource), query=exactly)
         return _revision(found), {each["metadata"]["uid"]: each for each in found["items"]}
 
-    def _take(self, resource: str, revision: int, deleted: bool, changed: dict) -> None:
+    def _take(self, resource: str, revision: int, deleted: bool, changed: dict, at: float = 0) -> None:
         if deleted:
             self._objects[resource].pop(changed["metadata"]["uid"], None)
         else:
             self._objects[resource][changed["metadata"]["uid"]] = changed
-        event = Event(revision, time.monotonic(), resource, deleted, changed)
+        event = Event(revision, at or time.monotonic(), resource, deleted, changed)
         self.seen += 1
         heapq.heappush(self._held, event)
         self._heard(event)

@@ -34,6 +34,8 @@ class Row(msgspec.Struct, frozen=True, kw_only=True, rename="camel"):
     waited_seconds: float | None
     evictions: int
     cost: float | None
+    saved_gpu_hours: float
+    saved_cost: float | None
 
 
 class Report(msgspec.Struct, frozen=True):
@@ -69,7 +71,9 @@ def report(pages: Iterable[Page], by: str, namespace: str, prices: Sequence[Pric
     rows = [_row(name, each, price_of, waits=by != "model") for name, each in by_name.items()]
     notes = []
     if prices and (
-        unpriced := sorted(m for m, each in by_model.items() if each.held and price_of[m] is None)
+        unpriced := sorted(
+            m for m, each in by_model.items() if (each.held or each.saved) and price_of[m] is None
+        )
     ):
         notes.append(f"there is no price for {', '.join(unpriced)}: add one to the chart's usage.prices")
     if any(name.endswith(OTHER) for name in by_name):
@@ -99,12 +103,14 @@ def _price_of(product: str, prices: Sequence[Price]) -> float | None:
 
 
 def _row(name: str, by_model: dict[str, Figures], price_of: dict[str, float | None], *, waits: bool) -> Row:
-    total, cost = Figures(), 0.0
-    priced = any(price is not None for price in price_of.values())
+    total, cost, saved_cost = Figures(), 0.0, 0.0
+    priced = saved_priced = any(price is not None for price in price_of.values())
     for model, figures in by_model.items():
         total.add(figures)
         cost += figures.held / HOUR * (price_of[model] or 0)
         priced &= not figures.held or price_of[model] is not None
+        saved_cost += figures.saved / HOUR * (price_of[model] or 0)
+        saved_priced &= not figures.saved or price_of[model] is not None
     known = total.measured or not total.held
     return Row(
         name=name,
@@ -117,6 +123,8 @@ def _row(name: str, by_model: dict[str, Figures], price_of: dict[str, float | No
         waited_seconds=total.waited / 1000 if waits else None,
         evictions=total.evictions,
         cost=round(cost, 6) if priced else None,
+        saved_gpu_hours=_hours(total.saved),
+        saved_cost=round(saved_cost, 6) if saved_priced else None,
     )
 
 

@@ -7,7 +7,7 @@ ends its pages are closed. They stay in the checkpoint until the archive has the
 import asyncio
 import logging
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import NoReturn
@@ -19,6 +19,7 @@ from gpuslice.accounting.ledger import LATE_HOURS, Ledger
 from gpuslice.accounting.pages import HOUR, Page, Rows, Unreadable, add_rows
 from gpuslice.accounting.records import CURRENT
 from gpuslice.accounting.retention import NAMED_LATER
+from gpuslice.accounting.sightings import Sighting, corrected
 from gpuslice.accounting.takeover import released_unseen, resumed
 from gpuslice.accounting.thinning import with_fewer_workloads
 from gpuslice.api import usage
@@ -29,9 +30,10 @@ from gpuslice.controller.usage.counters import UsageCounters
 from gpuslice.controller.usage.feed import UsageFeed
 from gpuslice.controller.usage.pacing import in_turns
 from gpuslice.controller.usage.past_use import PastUseKeeper
-from gpuslice.controller.usage.poller import PluginPoller, Readings
+from gpuslice.controller.usage.poller import Poller, Readings
 from gpuslice.controller.usage.publisher import UsagePublisher
 from gpuslice.controller.usage.store import MAX_JOURNAL_EVENTS, LedgerStore
+from gpuslice.kube import lease
 from gpuslice.kube.client import Client
 from gpuslice.kube.errors import ApiError, NotFound, Unavailable
 from gpuslice.kube.waiting import at_most
@@ -44,6 +46,7 @@ log = logging.getLogger(__name__)
 
 MAX_OPEN_ROWS = 50_000
 _JOURNAL_SECONDS = 1
+_PAST_SECONDS = 5
 _LAST_WRITE_SECONDS = 1
 _RETRY_SECONDS = 30
 
@@ -65,12 +68,14 @@ class Accountant:
         queue: Queue,
         feed: UsageFeed,
         config: UsageConfig,
+        seen: Collection[Sighting] = (),
     ) -> None:
+        """Takes in `seen` what this replica saw before it led."""
         self.counters = UsageCounters()
-        self._cache, self._feed, self._config = cache, feed, config
+        self._cache, self._feed, self._config, self._seen = cache, feed, config, seen
         namespaces = informers.namespaces.objects
         self._store, self._archive = LedgerStore(client), Archive(client, namespaces)
-        self._poller = PluginPoller(informers.pods.objects, namespace, config.plugin_port, feed.now)
+        self._poller = Poller(informers.pods.objects, namespace, config.plugin_port, feed.now)
         self.publisher = UsagePublisher(client, namespaces, cache.usage, queue, feed.charges, config.prices)
         self.past_use = PastUseKeeper(cache, queue)
         self._ledger: Ledger | None = None
@@ -79,6 +84,14 @@ class Accountant:
         self.saved_through = 0
         self._to_archive = asyncio.Event()
         self._archiving = asyncio.Lock()
+
+    async def load_past(self) -> None:
+        """Gives the cache the last leader's figures before the first cycle, so that no budget lapses."""
+        try:
+            async with asyncio.timeout(_PAST_SECONDS):
+                self._cache.set_past(await self._store.load_past())
+        except (ApiError, TimeoutError, Unreadable) as error:
+            log.warning("past use and budgets do not count until the record of usage is read: %r", error)
 
     async def run(self) -> NoReturn:
         """Call it once the cache shows the whole cluster."""
@@ -98,11 +111,12 @@ class Accountant:
         feed = self._feed
         ledger = self._ledger = self._ledger or await self._take_over()
         readings = await self._poller.poll()
-        until = feed.now()
-        waits = await in_turns(feed.still_waiting(until))
+        now = feed.now()
+        waits = await in_turns(feed.still_waiting(now))
         await feed.catch_up()
         pages = None
         if ledger:
+            until = await self._correct(ledger, now)
             await self._advance(ledger, until, [*waits, *feed.events], readings)
             # Unsaved events stay in the journal, which the next leader would need.
             unsaved = 0 if await self._save(ledger) else MAX_JOURNAL_EVENTS
@@ -110,7 +124,7 @@ class Accountant:
             feed.events = [*counted, *(each for each in feed.events if each.at >= until)]
             pages = [*self._closed, *self._open_pages(ledger)]
         await in_turns(self.publisher.renew(readings.present, pages))
-        await in_turns(self.counters.render(until, self._health()))
+        await in_turns(self.counters.render(now, self._health()))
 
     async def archive(self) -> None:
         """Moves the closed pages to the archive, if a checkpoint has them as closed."""
@@ -123,6 +137,18 @@ class Accountant:
         now = self._feed.now()
         await self._feed.catch_up()
         await self._store.save_journal(now, self._feed.events)
+
+    async def _correct(self, ledger: Ledger, now: int) -> int:
+        """Dates the events by what the replicas saw, and returns the time up to which none is missing."""
+        feed, until, queue_of = self._feed, now, self._cache.usage.queue_or_default
+        answers = await self._poller.ask_replicas()
+        await feed.catch_up()
+        for seen in (list(self._seen), *answers):
+            if seen is None:  # It may be we who are cut off. If that lasts for longer, we no longer lead.
+                until = min(until, now - lease.SECONDS * 1000)
+            else:
+                until = min(until, await in_turns(corrected(ledger, feed.events, seen, now, queue_of)))
+        return max(until, ledger.through)
 
     async def _take_over(self) -> Ledger | None:
         """Goes on from the last leader's checkpoint. Until that can be read, nothing is written over it."""
@@ -141,9 +167,10 @@ class Accountant:
         feed.continue_from(seen)
         await feed.catch_up()
         since, feed.events = feed.events, []
-        events, missing = await in_turns(resumed(saved.ledger, saved.journal, since))
+        sighted = {each.slice_id: each for each in self._seen}
+        events, missing = await in_turns(resumed(saved.ledger, saved.journal, since, sighted))
         readings = await self._poller.poll({each.terms.node for each in missing})
-        events += released_unseen(missing, readings.totals, seen, max(seen, began))
+        events += released_unseen(missing, readings.totals, sighted, seen, max(seen, began))
         feed.events[:0] = events
         self._open = {page.start: page.rows() for page in saved.open}
         self._closed, self.saved_through = saved.closed, saved.ledger.through

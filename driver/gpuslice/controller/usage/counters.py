@@ -24,6 +24,7 @@ _COUNTERS = {
     "measured": ("measured_gpu_seconds", "The held GPU time during which use was measured.", 1000),
     "used": ("used_gpu_seconds", "GPU time in which its kernels ran.", 1000),
     "idle": ("idle_gpu_seconds", "The measured GPU time that it did not use.", 1000),
+    "saved": ("saved_gpu_seconds", "GPU time that its suspended slices would have held.", 1000),
     "waited": ("waited_seconds", "The time that its pods waited for GPUs.", 1000),
     "evictions": ("evictions", "Its pods that the controller evicted.", 1),
     "memory_refusals": ("memory_refusals", "Refusals of GPU memory from which a process did not recover.", 1),

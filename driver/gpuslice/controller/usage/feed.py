@@ -3,13 +3,14 @@
 import asyncio
 import logging
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 
-from gpuslice.accounting.charges import Change, Charges, series_of, waited
+from gpuslice.accounting.charges import Batch, Change, Charges, series_of, waited
 from gpuslice.accounting.events import Event, Evicted
 from gpuslice.accounting.steps import Steps
 from gpuslice.api.core import Pod
+from gpuslice.api.resource import ResourceClaim
 from gpuslice.controller.pods import PendingPods
 from gpuslice.controller.status.evictions import EvictionCounts
 from gpuslice.controller.status.pods import PodStatusWriter
@@ -29,7 +30,8 @@ class UsageFeed:
         self.listing = True
         """Whether the changes are still those of a new leader's first list."""
         self._cache, self._pods, self._statuses, self._clock = cache, pods, statuses, clock
-        self._changes: deque[tuple[Sequence[Change], int, bool]] = deque()
+        self._changes: deque[Batch] = deque()
+        self._unwritten: dict[str, ResourceClaim] = {}  # By uid.
         self._reading = asyncio.Lock()
         self._not_before = 0
 
@@ -41,8 +43,21 @@ class UsageFeed:
         self._not_before = instant
 
     def follow(self, changes: CacheChanges) -> None:
+        is_assumed, workloads = self._cache.is_assumed, self._cache.workloads
         if changes.charges:
-            self._changes.append((changes.charges, self.now(), self.listing))
+            claims = (claim for _, new in changes.charges if new for claim in new.running.claims)
+            unwritten = {claim.metadata.uid: claim for claim in claims if is_assumed(claim)}
+            self._unwritten |= unwritten
+            self._changes.append(Batch(changes.charges, self.now(), self.listing, unwritten.keys()))
+        # The cache changes nothing when a write turns out as it had assumed.
+        if written := {uid for uid, claim in self._unwritten.items() if not is_assumed(claim)}:
+            again: dict[str, Change] = {}
+            for claim in map(self._unwritten.pop, sorted(written)):
+                if workloads.claim(claim.key) and (found := workloads.of_claim(claim)):
+                    found = workloads.by_key[found.elastic_in or found.key]
+                    again[found.key] = workloads.whole(found), workloads.whole(found)
+            batch = Batch(list(again.values()), self.now(), False, set(self._unwritten), written)
+            self._changes.append(batch)
 
     async def catch_up(self) -> None:
         """Returns once `events` and `charges` show every change that was noted before the call."""
@@ -64,8 +79,7 @@ class UsageFeed:
 
     def _read(self, count: int) -> Steps[None]:
         for _ in range(count):
-            changes, at, listed = self._changes.popleft()
-            events = yield from self.charges.follow(changes, at, listed=listed)
+            events = yield from self.charges.follow(self._changes.popleft())
             self.events += events
 
 

@@ -10,13 +10,9 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from typing import NoReturn
 
-from gpuslice.accounting.pages import Rows, Unreadable, unpack
-from gpuslice.accounting.records import CURRENT, Checkpoint
+from gpuslice.accounting.pages import Rows
 from gpuslice.accounting.steps import Steps
 from gpuslice.controller.informers import Inbox
-from gpuslice.kube.client import Client
-from gpuslice.kube.errors import ApiError, NotFound
-from gpuslice.kube.usage_kinds import CLUSTER_RECORDS
 from gpuslice.scheduling.cache.cache import Cache
 from gpuslice.scheduling.cluster.resources import UNIT
 from gpuslice.scheduling.queue.queue import Queue
@@ -24,26 +20,12 @@ from gpuslice.scheduling.quota.past import Past
 
 log = logging.getLogger(__name__)
 
-_API_SECONDS = 5
-
 
 class PastUseKeeper:
     def __init__(self, cache: Cache, queue: Queue) -> None:
         self.past = Past()
         self._cache, self._queue = cache, queue
         self._changed = asyncio.Event()
-
-    async def load(self, client: Client) -> None:
-        """Gives the cache the last leader's figures before the first cycle, so that no budget lapses."""
-        try:
-            async with asyncio.timeout(_API_SECONDS):
-                stored = await client.get(CLUSTER_RECORDS, CURRENT)
-            checkpoint = unpack(stored.data.get("checkpoint", ""), Checkpoint)
-            self._cache.set_past(Past(checkpoint.through / 1000, checkpoint.queues))
-        except NotFound:
-            pass
-        except (ApiError, TimeoutError, Unreadable) as error:
-            log.warning("past use and budgets do not count until the record of usage is read: %r", error)
 
     def restore(self, past: Past) -> None:
         self.past = past

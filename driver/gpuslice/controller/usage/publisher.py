@@ -85,7 +85,9 @@ class UsagePublisher:
         for page in pages or ():
             for namespace, own in (yield from by_namespace(page)).items():
                 recent[namespace].append(own)
-                sums[namespace] += sum(e.held + e.measured + e.waited + e.evictions for e in own.figures)
+                sums[namespace] += sum(
+                    e.held + e.saved + e.measured + e.waited + e.evictions for e in own.figures
+                )
                 yield
         # Once a namespace is quiet, its pages do not change until they have been copied to its records.
         changed = (name for name in {*sums, *self._sums} if sums[name] != self._sums[name])

@@ -66,13 +66,23 @@ class LedgerStore:
         self._in_force: Sequence[str] | None = ()  # None after a write whose outcome is unknown.
         self._existing: set[str] = set()
         self._closed: tuple[Sequence[Page], str] = (), ""
+        self._current: Mapping[str, str] | None = None  # What `load_past` has read, for `load`.
+
+    async def load_past(self) -> Past:
+        """Reads only the checkpoint, since the first cycle waits for it. It raises as `load` does."""
+        current = await self._read_current()
+        past = _past_of(unpack(current.get("checkpoint", ""), Checkpoint)) if current else Past()
+        self._current = current
+        return past
 
     async def load(self, now: int) -> Saved:
         """Raises `Unreadable` if the checkpoint is, since it may be a later release's, to be left alone."""
-        found = (await self._client.list(CLUSTER_RECORDS, labels=f"{HOLDS}=state")).items
-        records = {each.key: each.data for each in found}
+        current, self._current = self._current or await self._read_current(), None
+        others = await self._client.list(
+            CLUSTER_RECORDS, labels=f"{HOLDS}=state", fields=f"metadata.name!={CURRENT}"
+        )
+        records = {each.key: each.data for each in others.items}
         self._existing = records.keys() - {CURRENT, JOURNAL}
-        current = records.get(CURRENT, {})
         checkpoint = unpack(current.get("checkpoint", ""), Checkpoint) if current else Checkpoint(through=now)
         pages = [
             [await asyncio.to_thread(unpack, each, Page) for each in current.get(key, "").split()]
@@ -88,7 +98,7 @@ class LedgerStore:
                     await self._restore(ledger, records.get(name, {}))
             except (Unreadable, KeyError) as error:
                 log.warning("going on without ClusterGPUUsageRecord %s: %s", name, error)
-        return Saved(ledger, pages[0], pages[1], journal, Past(checkpoint.through / 1000, checkpoint.queues))
+        return Saved(ledger, pages[0], pages[1], journal, _past_of(checkpoint))
 
     async def save(
         self,
@@ -138,11 +148,16 @@ class LedgerStore:
             self._client, CLUSTER_RECORDS, name, {"metadata": {"labels": {HOLDS: "state"}}, "data": data}
         )
 
+    async def _read_current(self) -> Mapping[str, str]:
+        try:
+            return (await self._client.get(CLUSTER_RECORDS, CURRENT)).data
+        except NotFound:
+            return {}
+
     async def _read_in_force(self) -> Sequence[str]:
         try:
-            current = await self._client.get(CLUSTER_RECORDS, CURRENT)
-            return unpack(current.data.get("checkpoint", ""), Checkpoint).accounts
-        except (NotFound, Unreadable):
+            return unpack((await self._read_current()).get("checkpoint", ""), Checkpoint).accounts
+        except Unreadable:
             return ()
 
     async def _restore(self, ledger: Ledger, data: Mapping[str, str]) -> None:
@@ -151,6 +166,10 @@ class LedgerStore:
             raise Unreadable("it belongs to another checkpoint")
         for series, accounts in part.by_series:
             ledger.accounts.update((slice_id, (series, each)) for slice_id, each in accounts.items())
+
+
+def _past_of(checkpoint: Checkpoint) -> Past:
+    return Past(checkpoint.through / 1000, checkpoint.queues)
 
 
 def _in_parts(ledger: Ledger) -> Steps[list[_Part]]:
