@@ -196,7 +196,8 @@ def test_a_wait_between_two_rounds_counts_though_the_pod_is_bound_before_that_is
     waiting = rig.informers.pods.objects["team/p"]
     rig.pass_time(12)
     rig.end("p")
-    rig.start("p")
+    rig.add("p", "a0")
+    rig.now -= 1
     bound = rig.informers.pods.objects["team/p"]
     created = waiting.metadata.creation_timestamp
     rig._put("pods", replace(bound, metadata=replace(bound.metadata, creation_timestamp=created)))

@@ -114,7 +114,7 @@ class Charges:
         claim, part, users = held
         workload, labels = subject_of(claim, users)
         # While ranks are rebalanced, their queue is still charged for what is on its way between them.
-        total = sum(part.charged.usage.values())
+        total = sum(part.charged.in_full.values())
         settled = total - sum((part.charged.in_transit or {}).values())
         admitted = None
         for slice_id, result, product, device_memory, terms in priced_slices(claim, self._costs):

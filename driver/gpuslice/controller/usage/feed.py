@@ -1,6 +1,8 @@
 """Collects the ledger's events. The scheduler's task only notes each change, and they are read later."""
 
 import asyncio
+import copy
+import dataclasses
 import logging
 from collections import deque
 from collections.abc import Iterator
@@ -18,6 +20,7 @@ from gpuslice.controller.usage.pacing import in_turns
 from gpuslice.kube.clock import Clock
 from gpuslice.scheduling.cache.cache import Cache
 from gpuslice.scheduling.decision import CacheChanges
+from gpuslice.scheduling.workload import AdmittedWorkload
 
 log = logging.getLogger(__name__)
 
@@ -48,14 +51,15 @@ class UsageFeed:
             claims = (claim for _, new in changes.charges if new for claim in new.running.claims)
             unwritten = {claim.metadata.uid: claim for claim in claims if is_assumed(claim)}
             self._unwritten |= unwritten
-            self._changes.append(Batch(changes.charges, self.now(), self.listing, unwritten.keys()))
+            kept = [(old, new and _as_it_is(new)) for old, new in changes.charges]
+            self._changes.append(Batch(kept, self.now(), self.listing, unwritten.keys()))
         # The cache changes nothing when a write turns out as it had assumed.
         if written := {uid for uid, claim in self._unwritten.items() if not is_assumed(claim)}:
             again: dict[str, Change] = {}
             for claim in map(self._unwritten.pop, sorted(written)):
                 if workloads.claim(claim.key) and (found := workloads.of_claim(claim)):
                     found = workloads.by_key[found.elastic_in or found.key]
-                    again[found.key] = workloads.whole(found), workloads.whole(found)
+                    again[found.key] = workloads.whole(found), _as_it_is(workloads.whole(found))
             batch = Batch(list(again.values()), self.now(), False, set(self._unwritten), written)
             self._changes.append(batch)
 
@@ -83,6 +87,11 @@ class UsageFeed:
             self.events += events
 
 
+def _as_it_is(workload: AdmittedWorkload) -> AdmittedWorkload:
+    """Returns a copy to read later, since the cache replaces a workload's lone claim in place."""
+    return dataclasses.replace(workload, running=copy.copy(workload.running))
+
+
 class RecordedEvictions(EvictionCounts):
     """Counts evictions, and records each in the history of usage."""
 
@@ -93,7 +102,7 @@ class RecordedEvictions(EvictionCounts):
     @contextmanager
     def evicting(self, pod: Pod, reason: str) -> Iterator[None]:
         admitted = self._cache.workloads.of_pod(pod)
-        model = min(admitted.charged.usage, default="") if admitted else ""
+        model = min(admitted.charged.in_full, default="") if admitted else ""
         series = series_of(pod, self._cache.queue_charged(pod, ()), model)
         with super().evicting(pod, reason):
             yield
