@@ -95,7 +95,7 @@ def test_paths_that_leave_the_pod_are_the_same_as_on_the_host():
     }
     for container in spec["containers"]:
         for mount in container["volumeMounts"]:
-            assert mount["name"] in ("host", "tmp") or mount["mountPath"] == on_host[mount["name"]]
+            assert mount["name"] in ("host", "tmp", "pod") or mount["mountPath"] == on_host[mount["name"]]
     assert on_host["agent"] == "/data/kubelet/plugins/gpuslice.dev/agent"
 
 

@@ -18,6 +18,7 @@ class NodeEvent(StrEnum):
     CHECKPOINT_UNREADABLE = "CheckpointUnreadable"
     LIMIT_IGNORED = "LimitIgnored"
     RESIZE_REFUSED = "ResizeRefused"
+    LEFT_SUSPENDED = "LeftSuspended"
     SHIM_BYPASSED = "ShimBypassed"
     SLICE_EXCEEDED = "SliceExceeded"
     UNGATED_USE = "UngatedGpuUse"

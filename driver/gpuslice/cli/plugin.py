@@ -67,6 +67,8 @@ def plugin(
     pod_uid: Annotated[str, typer.Option(hidden=True)] = "",
     probe_port: Annotated[int, typer.Option(hidden=True, min=0, max=65535)] = 0,
     join_by_label: Annotated[bool, typer.Option("--join-by-label", hidden=True)] = False,
+    namespace: Annotated[str, typer.Option(hidden=True)] = "",
+    alive_file: Annotated[Path | None, typer.Option(hidden=True)] = None,
     kubeconfig: Annotated[
         Path | None, typer.Option(help="The kubeconfig to use. The default is the pod's service account.")
     ] = None,
@@ -107,5 +109,7 @@ def plugin(
         probe_port=probe_port,
         metrics=Address(port=metrics_port),
         join_by_label=join_by_label,
+        namespace=namespace,
+        alive_file=alive_file,
     )
     run_daemon(run(settings), log_format, log_level)

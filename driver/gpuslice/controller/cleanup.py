@@ -1,7 +1,8 @@
 """Cleans up after a controller that has been removed or turned off. The chart runs it as a hook.
 
 It runs after Helm has deleted the chart's objects, not before: until then the webhook gates new pods. Each
-step depends only on what the cluster shows, so it can be run again at any point.
+step depends only on what the cluster shows, so it can be run again at any point. Only `stop_nodes` runs
+before, so that suspended pods are resumed while the plugins can still say how that went.
 """
 
 import asyncio
@@ -18,15 +19,16 @@ from gpuslice.api.chart import CONTROLLER, DAEMON_SET
 from gpuslice.api.core import Pod
 from gpuslice.api.errors import GpusliceError
 from gpuslice.api.gates import is_gated
+from gpuslice.api.grant import GrantStatus, device_statuses, grant_status_of
 from gpuslice.api.meta import Metadata, Object, Struct
 from gpuslice.api.names import CONVERTED, DRIVER
-from gpuslice.api.resource import ResourceClaim
+from gpuslice.api.resource import ResourceClaim, Result
 from gpuslice.controller.webhook.certificate import WEBHOOKS
 from gpuslice.controller.writes import UNALLOCATED, each_of, without_gate
 from gpuslice.kube.client import Client
 from gpuslice.kube.errors import ApiError, NotFound
 from gpuslice.kube.events import Recorder
-from gpuslice.kube.kinds import CLAIMS, PODS, SLICES, TEMPLATES, Kind
+from gpuslice.kube.kinds import CLAIMS, DAEMON_SETS, PODS, SLICES, TEMPLATES, Kind
 from gpuslice.kube.lease import LEASES
 
 T = TypeVar("T", bound=Object)
@@ -35,11 +37,16 @@ STRANDED = (
     "Without the plugin, a new process in them cannot use its GPU, and they hang in Terminating. "
     "Install gpuslice again, or delete them with --force."
 )
+LEFT_SUSPENDED = (
+    "Their nodes could not resume them, as when other pods have their room. They keep their state, but their "
+    "CUDA calls wait until you install gpuslice again."
+)
 
 _CHART_SELECTOR = "app.kubernetes.io/name=gpuslice"
 # Longer than the webhook's timeout: a pod that it gated just before it went may not be stored yet.
 _QUIET_SECONDS = 4.0
 _EVENT_FLUSH_SECONDS = 20
+_NODES_SECONDS = 150  # Longer than the grace period of the nodes' pods.
 
 
 class _Subject(Struct, frozen=True, kw_only=True):
@@ -55,7 +62,6 @@ _ROLE_BINDINGS = Kind(
     "rbac.authorization.k8s.io/v1", "ClusterRoleBinding", "clusterrolebindings", _RoleBinding
 )
 _DEPLOYMENTS = Kind("apps/v1", "Deployment", "deployments", Object)
-_DAEMON_SETS = Kind("apps/v1", "DaemonSet", "daemonsets", Object)
 _ADMISSION_KINDS: tuple[Kind[Object], ...] = (
     WEBHOOKS,
     Kind(_ADMISSION, "ValidatingAdmissionPolicyBinding", "validatingadmissionpolicybindings", Object),
@@ -72,6 +78,10 @@ class Outcome:
     released: list[str] = field(default_factory=list)
     live: dict[str, list[str]] = field(default_factory=dict)
     """The pods that use each claim which is left with no plugin to serve it."""
+    suspended: list[str] = field(default_factory=list)
+    """The pods whose claims are suspended."""
+    removed: bool = False
+    """Whether the nodes' plugins have gone too. If not, each resumes its claims as they find room."""
     failures: list[str] = field(default_factory=list)
 
 
@@ -81,7 +91,24 @@ async def preview(client: Client) -> Outcome:
     unused = _unused(claims, gated)
     freed = {claim.key for claim in unused}
     live = _holders([claim for claim in claims if claim.key not in freed])
-    return Outcome(freed=sorted(freed), released=[pod.key for pod in gated], live=live)
+    return Outcome(
+        freed=sorted(freed), released=[pod.key for pod in gated], live=live, suspended=_suspended_pods(claims)
+    )
+
+
+async def stop_nodes(client: Client, namespace: str) -> Outcome:
+    """Deletes the nodes' DaemonSet if any claim is suspended, and waits for its pods to end.
+
+    A plugin whose DaemonSet is being deleted first resumes every claim that has room.
+    """
+    if _suspended_pods(await _allocated(client)):
+        with suppress(NotFound, TimeoutError):
+            path = DAEMON_SETS.path(namespace, DAEMON_SET)
+            await client.request("DELETE", path, {"propagationPolicy": "Foreground"})
+            async with asyncio.timeout(_NODES_SECONDS):
+                while await client.get(DAEMON_SETS, DAEMON_SET, namespace):
+                    await asyncio.sleep(0.5)
+    return Outcome(suspended=_suspended_pods(await _allocated(client)), removed=True)
 
 
 async def clean_up(client: Client, namespace: str) -> Outcome:
@@ -97,14 +124,15 @@ async def clean_up(client: Client, namespace: str) -> Outcome:
             f"the controller is still installed in namespace {namespace}, so nothing was changed: run "
             "`helm uninstall` first, or add --dry-run to see which pods that would strand"
         )
-    removed = not await _exists(client, _DAEMON_SETS, DAEMON_SET, namespace)
-    cleaner = _Cleaner(client)
+    removed = not await _exists(client, DAEMON_SETS, DAEMON_SET, namespace)
+    cleaner = _Cleaner(client, removed)
     if removed:
         # Or else kube-scheduler would send pods to nodes that can never start them.
         await cleaner.delete(SLICES, (await client.list(SLICES, fields=f"spec.driver={DRIVER}")).items)
         for kind in _ADMISSION_KINDS:
             await cleaner.delete(kind, (await client.list(kind, labels=_CHART_SELECTOR)).items)
         await cleaner.delete(TEMPLATES, (await client.list(TEMPLATES, labels=f"{CONVERTED}=true")).items)
+    cleaner.outcome.suspended = _suspended_pods(await _allocated(client))
     earlier_failures = len(cleaner.outcome.failures)
     await asyncio.gather(cleaner.release(), asyncio.sleep(_QUIET_SECONDS))
     del cleaner.outcome.failures[earlier_failures:]
@@ -119,8 +147,8 @@ async def clean_up(client: Client, namespace: str) -> Outcome:
 class _Cleaner:
     """Makes the writes of a cleanup. An object that cannot be changed is recorded, and delays no other."""
 
-    def __init__(self, client: Client) -> None:
-        self.outcome = Outcome()
+    def __init__(self, client: Client, removed: bool) -> None:
+        self.outcome = Outcome(removed=removed)
         self._client = client
 
     async def delete(self, kind: Kind[Object], objects: Sequence[Object]) -> None:
@@ -135,9 +163,30 @@ class _Cleaner:
 
         In this order, no pod can be bound while its allocation is being cleared.
         """
-        gated = await _gated(self._client)
-        await self._each(_unused(await _allocated(self._client), gated), self._deallocate)
+        gated, claims = await _gated(self._client), await _allocated(self._client)
+        unused = _unused(claims, gated)
+        await self._each(unused, self._deallocate)
         await self._each(gated, self._ungate)
+        if not self.outcome.removed:
+            freed = {claim.key for claim in unused}
+            await self._each([each for each in claims if each.key not in freed], self._end_suspension)
+
+    async def _end_suspension(self, claim: ResourceClaim) -> None:
+        """Takes suspension out of a claim's grants, upon which its node resumes it as soon as it has room.
+
+        Without the controller the plugin may not write to claims, so it is left nothing to report.
+        """
+        changes = []
+        for result, status in _grants(claim):
+            grant = replace(
+                status.grant, suspension=None, suspension_before=None, watch_idle=None, activity=None
+            )
+            if grant != status.grant:
+                changes.append((result, replace(status, grant=grant)))
+        if changes:
+            meta, devices = claim.metadata, device_statuses(claim, changes)
+            change = {"metadata": {"resourceVersion": meta.resource_version}, "status": {"devices": devices}}
+            await self._client.patch(CLAIMS, meta.name, change, meta.namespace, subresource="status")
 
     async def _deallocate(self, claim: ResourceClaim) -> None:
         meta = claim.metadata
@@ -199,6 +248,24 @@ def _holders(claims: Sequence[ResourceClaim]) -> dict[str, list[str]]:
         for claim in claims
         if claim.status.reserved_for
     }
+
+
+def _grants(claim: ResourceClaim) -> list[tuple[Result, GrantStatus]]:
+    results = claim.status.allocation.devices.results if claim.status.allocation else ()
+    return [(result, status) for result in results if (status := grant_status_of(claim, result))]
+
+
+def _is_suspended(claim: ResourceClaim) -> bool:
+    """Says whether a claim is suspended, or may be on its way there or back."""
+    return any(
+        (each.grant.activity is not None and each.grant.activity.suspended)
+        or (each.pending and each.grant.suspension != each.grant.suspension_before)
+        for _, each in _grants(claim)
+    )
+
+
+def _suspended_pods(claims: Sequence[ResourceClaim]) -> list[str]:
+    return sorted({pod for pods in _holders(list(filter(_is_suspended, claims))).values() for pod in pods})
 
 
 async def _warn_pods(client: Client, claims: Sequence[ResourceClaim]) -> None:

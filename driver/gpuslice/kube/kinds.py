@@ -57,6 +57,7 @@ POD_GROUPS = {
         GangApi.SCHEDULER_PLUGINS: ["scheduling.x-k8s.io/v1alpha1"],
     }.items()
 }
+DAEMON_SETS = Kind("apps/v1", "DaemonSet", "daemonsets", Object)
 EVENTS = Kind("v1", "Event", "events", Object)
 CLASSES = Kind(_DRA, "DeviceClass", "deviceclasses", resource.DeviceClass)
 SLICES = Kind(_DRA, "ResourceSlice", "resourceslices", resource.ResourceSlice)

@@ -2,7 +2,7 @@
 
 from gpuslice.api.errors import GpusliceError
 
-# The reasons of the condition `Applied`, with which a grant is answered.
+# The reasons of the condition `Applied`, with which a grant is answered. `api.suspension` has the others.
 RESIZED = "Resized"
 NO_ROOM = "NoRoom"
 MEMORY_IN_USE = "MemoryInUse"
@@ -18,7 +18,7 @@ class NoRoomYet(NotYet):
     """A claim cannot be prepared now, because other claims hold its room."""
 
 
-class ResizeRefused(GpusliceError):
+class GrantRefused(GpusliceError):
     """A grant cannot be applied. `reason` is for its `Applied` condition."""
 
     def __init__(self, reason: str, message: str, *, retryable: bool = False) -> None:

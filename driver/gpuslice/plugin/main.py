@@ -8,6 +8,7 @@ import asyncio
 import logging
 from asyncio import sslproto
 from contextlib import AsyncExitStack, closing, nullcontext
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import IO
@@ -20,14 +21,15 @@ from gpuslice.kube.events import Recorder
 from gpuslice.kube.informer import Informer
 from gpuslice.kube.kinds import PODS
 from gpuslice.plugin.claims.reconcile import Reconciler
-from gpuslice.plugin.claims.resize import ResizeWatcher
 from gpuslice.plugin.claims.state import DeviceState
 from gpuslice.plugin.claims.store import Store
 from gpuslice.plugin.devices.mock import MockDriver
 from gpuslice.plugin.devices.node import Driver, ThisNode
 from gpuslice.plugin.devices.nvidia import NvidiaDriver
 from gpuslice.plugin.devices.publisher import Publisher
-from gpuslice.plugin.devices.unpublish import unpublish_if_disabled
+from gpuslice.plugin.devices.unpublish import is_removed, unpublish_if_disabled
+from gpuslice.plugin.grants.context import Context
+from gpuslice.plugin.grants.watcher import GrantWatcher
 from gpuslice.plugin.health.monitor import HealthMonitor, HealthPaths
 from gpuslice.plugin.health.preflight import HostChecks
 from gpuslice.plugin.host.selinux import Labeller
@@ -42,16 +44,26 @@ from gpuslice.plugin.violations import ViolationReporter
 log = logging.getLogger(__name__)
 
 
+@dataclass
+class _Active:
+    """The parts of the active plugin that leaving the node needs, while this one is active."""
+
+    parts: tuple[asyncio.Task[None], GrantWatcher] | None = None
+
+
 async def run(settings: Settings) -> None:
     """Serves kubelet even with no API server, agent or GPU, so that pods can always end.
 
-    When cancelled it closes its sockets and leaves all else, so running pods do not notice a restart.
+    When cancelled it closes its sockets and leaves all else, so running pods do not notice a restart. Only if
+    gpuslice is leaving the node does it first withdraw the GPUs, and resume what is suspended.
     """
     # Each prepared claim has a watch, and asyncio would give each 256 KiB. This holds a TLS record.
     sslproto.SSLProtocol.max_size = 17 << 10
     registration = Registration(settings.registration_socket, settings.endpoint)
     async with AsyncExitStack() as stack:
         lock = stack.enter_context(_open_lock(settings.directory))
+        if settings.alive_file:
+            handover.try_lock(stack.enter_context(settings.alive_file.open("a")))
         client = await stack.enter_async_context(connect(settings.kubeconfig))
         if settings.pod_uid:
             await stack.enter_async_context(relaying(settings.endpoint, settings.dra_socket))
@@ -60,14 +72,34 @@ async def run(settings: Settings) -> None:
             answering = probes.answering(settings.probe_port, registration, settings.agent_directory)
             await stack.enter_async_context(answering)
         run_with_lock = handover.run_with_handover if settings.pod_uid else handover.run_when_free
-        try:
-            await run_with_lock(lock, partial(_run_active, settings, client, registration))
-        except asyncio.CancelledError:
-            await unpublish_if_disabled(client, settings.node_name, settings.join_by_label)
-            raise
+        active = _Active()
+        async with asyncio.TaskGroup() as tasks:
+            working = tasks.create_task(
+                run_with_lock(lock, partial(_run_active, settings, client, registration, active))
+            )
+            try:
+                await asyncio.wait([working])
+            except asyncio.CancelledError:
+                if not working.done():  # It goes on until this block ends.
+                    await _leave_if_removed(settings, client, active)
+                raise
 
 
-async def _run_active(settings: Settings, client: Client, registration: Registration) -> None:
+async def _leave_if_removed(settings: Settings, client: Client, active: _Active) -> None:
+    publishing, grants = active.parts or (None, None)
+    if publishing and grants:
+        publishing.cancel()
+        grants.stop_suspending()
+    disabled = await unpublish_if_disabled(client, settings.node_name, settings.join_by_label)
+    if grants is None or grants.all_run:
+        return
+    if disabled or (settings.namespace and await is_removed(client, settings.namespace)):
+        await grants.resume_all(settings.leave_within)
+
+
+async def _run_active(
+    settings: Settings, client: Client, registration: Registration, active: _Active
+) -> None:
     """Does all that only one plugin on a node may do at a time. It may be cancelled, and run again."""
     log.info("this is now the active plugin, with the checkpoint %s", settings.checkpoint)
     remove_dead(settings.registration_socket.parent.glob(f"{DRIVER}-*reg.sock"))
@@ -78,11 +110,21 @@ async def _run_active(settings: Settings, client: Client, registration: Registra
     pods = Informer(client, PODS, fields=f"spec.nodeName={node.name}")
     labeller = Labeller(settings.host_root, settings.selinux_context)
     with closing(Store(settings.checkpoint, settings.cdi_directory, boot_id)) as store:
-        # Claims. Kubelet, the reconciler and the resize watcher ask for changes, and `state` makes them.
+        # Claims. Kubelet, the reconciler and the grant watcher ask for changes, and `state` makes them.
         state = DeviceState(client, node, store, agent, labeller, settings.patience)
         state.load()
         reconciler = Reconciler(client, node, state, pods, agent)
-        resizes = ResizeWatcher(client, node, state, agent, settings.patience, settings.use_interval)
+        context = Context(
+            client=client,
+            node=node,
+            state=state,
+            pods=pods.objects,
+            agent=agent,
+            patience=settings.patience,
+            use_interval=settings.use_interval,
+            wake_after=settings.wake_after,
+        )
+        grants = GrantWatcher(context)
 
         # Devices. The monitor keeps `node` up to date, and the publisher puts that in the ResourceSlice.
         publisher = Publisher(client, node, in_daemon_set=bool(settings.pod_uid))
@@ -92,7 +134,9 @@ async def _run_active(settings: Settings, client: Client, registration: Registra
 
         # Use, as the agent and NVML measure it.
         violations = ViolationReporter(client, node, state, pods, settings.evict, settings.proc)
-        metrics = NodeMetrics(node, state, pods, violations, agent, settings.directory / "usage/totals.json")
+        metrics = NodeMetrics(
+            node, state, pods, violations, context, settings.directory / "usage/totals.json"
+        )
 
         async with (
             serving(node, state, settings.dra_socket),
@@ -104,15 +148,19 @@ async def _run_active(settings: Settings, client: Client, registration: Registra
                 registration.report_refusals(node),
                 pods.run(),
                 monitor.run(),
-                publisher.run(),
                 reconciler.run(settings.interval),
                 reconciler.sweep(settings.sweep_interval, settings.sweep_grace, settings.short_grace),
-                resizes.run(),
+                grants.run(),
                 violations.run(agent, settings.interval),
                 enforce_cut_grace_periods(pods.objects, settings.proc, settings.interval),
                 metrics.serve(client, settings.metrics, settings.use_interval),
             ):
                 tasks.create_task(work)
+            active.parts = tasks.create_task(publisher.run()), grants
+            try:
+                await asyncio.Future()
+            finally:
+                active.parts = None
 
 
 def _driver(settings: Settings) -> Driver:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from prometheus_client import Metric
 
+from gpuslice.agent.control import Phase
 from gpuslice.api import usage as use_page
 from gpuslice.api.core import Pod
 from gpuslice.api.health import State
@@ -21,6 +22,7 @@ from gpuslice.plugin.claims.capacity import held_on
 from gpuslice.plugin.claims.prepared import claim_names
 from gpuslice.plugin.claims.state import DeviceState
 from gpuslice.plugin.devices.node import ThisNode
+from gpuslice.plugin.grants.context import Context
 from gpuslice.plugin.kubelet import calls
 from gpuslice.plugin.usage import UsageReader, use_of
 from gpuslice.plugin.usage_history import UsageHistory
@@ -46,11 +48,12 @@ class NodeMetrics:
         state: DeviceState,
         pods: Informer[Pod],
         reporter: ViolationReporter,
-        agent: Path,
+        grants: Context,
         totals_file: Path,
     ) -> None:
         self._node, self._state, self._pods, self._reporter = node, state, pods, reporter
-        self._usage = UsageReader(node, state, agent, totals_file)
+        self._grants = grants
+        self._usage = UsageReader(node, state, grants.agent, totals_file)
 
     async def serve(self, client: Client, address: endpoint.Address, interval: float) -> None:
         """Serves the metrics if there is a port, and reads use every `interval` seconds."""
@@ -69,6 +72,8 @@ class NodeMetrics:
         yield from self._of_slices()
         yield from calls.PREPARE.collect()
         yield from calls.UNPREPARE.collect()
+        yield from self._grants.suspends.collect()
+        yield from self._grants.resumes.collect()
         yield from of_events(_COMPONENT, self._node.events)
 
     def _of_service(self) -> Iterator[Metric]:
@@ -117,20 +122,39 @@ class NodeMetrics:
             for name, offer in offers.items()
         ]
         yield from _guaranteed_and_used("gpu", rows)
+        suspended = [each for claim in claims if claim.suspended for each in claim.devices]
+        yield gauge(
+            "gpuslice_gpu_memory_suspended_bytes",
+            "The memory that its suspended slices have given back.",
+            (
+                ({"gpu": name}, sum(each.memory for each in suspended if each.uuid == offer.uuid))
+                for name, offer in offers.items()
+            ),
+        )
 
     def _of_slices(self) -> Iterator[Metric]:
-        users, rows, limits, reported = self._users(), [], [], []
+        users, rows, limits, reported, suspended = self._users(), [], [], [], []
         for claim, held in self._usage.held():
             pods = users.get(claim.key, [])
             labels = {"gpu": held.name, "slice": held.id, "kind": held.kind, "namespace": claim.namespace}
             labels |= {"claim": claim.name, "pod": pods[0] if len(pods) == 1 else ""}
             rows.append(_Row(labels, held.memory, held.compute, self._usage.slices.get(held.id)))
             limits.append((labels, (held.limit or ALL_COMPUTE) / ALL_COMPUTE))
+            suspended.append((labels, claim.suspended))
             if use := self._usage.reported.get(held.id):
                 reported.append((labels, use))
         yield from _guaranteed_and_used("slice", rows)
         yield gauge(
             "gpuslice_slice_compute_limit_ratio", "The most of its GPU's time that it may use.", limits
+        )
+        yield gauge("gpuslice_slice_suspended", "1 while it is suspended.", suspended)
+        yield gauge(
+            "gpuslice_slice_suspended_bytes",
+            "The memory of its pod that holds its GPU state while it is suspended.",
+            (
+                (labels, use.activity.host_memory if use.activity.phase is Phase.SUSPENDED else 0)
+                for labels, use in reported
+            ),
         )
         yield gauge(
             "gpuslice_slice_compute_ungated_ratio",

@@ -30,6 +30,10 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     probe_port: int = 0
     metrics: Address = Address()
     join_by_label: bool = False
+    # The DaemonSet's namespace, in which the plugin sees whether gpuslice is being removed.
+    namespace: str = ""
+    # Locked for as long as the plugin runs. The agent of its pod stops only once it is free.
+    alive_file: Path | None = None
     health: HealthSettings = HealthSettings()
     # Seconds. Kubelet gives a call 45.
     patience: float = 30.0
@@ -38,6 +42,9 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     sweep_interval: float = 20.0
     sweep_grace: float = 60.0
     short_grace: float = 5.0
+    wake_after: float = 10.0
+    # The pod's grace period is longer.
+    leave_within: float = 100.0
 
     @property
     def directory(self) -> Path:

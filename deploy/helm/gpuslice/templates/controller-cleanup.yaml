@@ -1,14 +1,20 @@
 {{- /*
 `gpuslice cleanup`, once Helm has deleted the webhook: after an uninstall, and after an upgrade or a rollback
-to a release without the controller. Its account and its rights exist only while it runs.
+to a release without the controller. Before an uninstall, the Job gpuslice-resume has the nodes resume what is
+suspended. Their account and its rights exist only while they run.
 What applies the output of `helm template` knows no hooks, and would run the Job at once and keep its rights.
 */}}
+{{- $after := ternary "post-delete" "post-delete,post-upgrade,post-rollback" .Values.controller.enabled }}
+{{- $jobs := dict "gpuslice-cleanup" $after }}
+{{- if .Values.controller.enabled }}
+{{- $_ := set $jobs "gpuslice-resume" "pre-delete" }}
+{{- end }}
 {{- define "gpuslice.cleanup.metadata" -}}
 name: gpuslice-cleanup
 labels:
   {{- include "gpuslice.labels" . | nindent 2 }}
 annotations:
-  helm.sh/hook: post-delete{{ if not .Values.controller.enabled }},post-upgrade,post-rollback{{ end }}
+  helm.sh/hook: post-delete,{{ if .Values.controller.enabled }}pre-delete{{ else }}post-upgrade,post-rollback{{ end }}
 {{- end }}
 {{- if include "gpuslice.knowsCluster" . }}
 {{- $passing := "helm.sh/hook-delete-policy: before-hook-creation,hook-succeeded,hook-failed" }}
@@ -34,6 +40,11 @@ rules:
   resources: [deployments, daemonsets]
   resourceNames: [gpuslice-controller, gpuslice-node]
   verbs: [get]
+# Its pods resume what is suspended as they end.
+- apiGroups: [apps]
+  resources: [daemonsets]
+  resourceNames: [gpuslice-node]
+  verbs: [delete]
 - apiGroups: [admissionregistration.k8s.io]
   resources: [mutatingwebhookconfigurations, validatingadmissionpolicies, validatingadmissionpolicybindings]
   verbs: [list]
@@ -71,12 +82,18 @@ metadata:
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: gpuslice-cleanup}
 subjects:
 - {kind: ServiceAccount, name: gpuslice-cleanup, namespace: {{ .Release.Namespace | quote }}}
+{{- range $name, $events := $jobs }}
+{{- with $ }}
 ---
 apiVersion: batch/v1
 kind: Job
 metadata:
   namespace: {{ .Release.Namespace }}
-  {{- include "gpuslice.cleanup.metadata" . | nindent 2 }}
+  name: {{ $name }}
+  labels:
+    {{- include "gpuslice.labels" . | nindent 4 }}
+  annotations:
+    helm.sh/hook: {{ $events }}
     helm.sh/hook-weight: "1"
     # Helm prints the log from 3.18 on. For an earlier one, the Job stays an hour.
     helm.sh/hook-output-log-policy: hook-succeeded,hook-failed
@@ -105,10 +122,12 @@ spec:
       containers:
       - name: cleanup
         {{- include "gpuslice.image" . | nindent 8 }}
-        command: [gpuslice, cleanup, --namespace={{ .Release.Namespace }}]
+        command: [gpuslice, cleanup, --namespace={{ .Release.Namespace }}{{ if eq $events "pre-delete" }}, --stop-nodes{{ end }}]
         resources: {{ toJson .Values.controller.resources }}
         securityContext:
           allowPrivilegeEscalation: false
           readOnlyRootFilesystem: true
           capabilities: {drop: [ALL]}
+{{- end }}
+{{- end }}
 {{- end }}

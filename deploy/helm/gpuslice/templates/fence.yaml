@@ -32,7 +32,7 @@ spec:
     expression: >-
       variables.ours.map(entries, entries.map(entry, [
         dyn(entry.transformMap(key, value, !(key in ['data', 'conditions']), value)),
-        dyn(entry.?data.orValue({}).transformMap(key, value, key != 'use', value)),
+        dyn(entry.?data.orValue({}).transformMap(key, value, !(key in ['use', 'activity']), value)),
         dyn(entry.?conditions.orValue(null) == null ? [] : entry.conditions.filter(c, c.type != 'Applied'))]))
   validations:
   # Once set, an allocation can only be cleared.
@@ -61,7 +61,7 @@ spec:
           entry in variables.statuses[1 - side].?devices.orValue([]) ||
           (entry.driver == 'gpuslice.dev' && variables.nodes.all(name, name == entry.pool)))))
     reason: Forbidden
-    message: a gpuslice node changes only the condition Applied and data.use, and only of its own devices
+    message: a gpuslice node changes only the condition Applied, data.use and data.activity, and only of its own devices
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding

@@ -35,6 +35,8 @@ spec:
       serviceAccountName: gpuslice-node
       # NVML names processes by the host's pids.
       hostPID: true
+      # It stops at once, unless it is leaving the node and has suspended slices to resume.
+      terminationGracePeriodSeconds: 120
       {{- with .Values.node.priorityClassName }}
       priorityClassName: {{ . | quote }}
       {{- end }}
@@ -66,6 +68,8 @@ spec:
         - --node-name=$(NODE_NAME)
         - --pod-uid=$(POD_UID)
         - --probe-port=9401
+        - --namespace={{ .Release.Namespace }}
+        - --alive-file=/run/gpuslice-pod/plugin.lock
         {{- if .Values.node.joinByLabel }}
         - --join-by-label
         {{- end }}
@@ -131,6 +135,7 @@ spec:
         - {name: registry, mountPath: {{ printf "%s/plugins_registry" $kubelet | quote }}}
         - {name: cdi, mountPath: /var/run/cdi}
         - {name: tmp, mountPath: /tmp}
+        - {name: pod, mountPath: /run/gpuslice-pod}
         {{- if $mock }}
         - {name: mock, mountPath: /run/gpuslice-mock}
         {{- else }}
@@ -164,6 +169,11 @@ spec:
           periodSeconds: 15
           timeoutSeconds: 15
           terminationGracePeriodSeconds: 5
+        # A plugin that is leaving the node needs the agent until it has ended.
+        lifecycle:
+          preStop:
+            exec:
+              command: [python, -Sc, 'import fcntl; fcntl.flock(open("/run/gpuslice-pod/plugin.lock", "a"), fcntl.LOCK_EX)']
         resources: {{ toJson .Values.agent.resources }}
         securityContext:
           readOnlyRootFilesystem: true
@@ -176,6 +186,7 @@ spec:
           {{- end }}
         volumeMounts:
         - {name: agent, mountPath: {{ printf "%s/agent" $directory | quote }}}
+        - {name: pod, mountPath: /run/gpuslice-pod}
         {{- if $mock }}
         - {name: mock, mountPath: /run/gpuslice-mock}
         {{- else }}
@@ -191,6 +202,8 @@ spec:
         hostPath: {path: {{ printf "%s/plugins_registry" $kubelet | quote }}, type: Directory}
       - name: cdi
         hostPath: {path: /var/run/cdi, type: DirectoryOrCreate}
+      - name: pod
+        emptyDir: {medium: Memory, sizeLimit: 1Mi}
       - name: tmp
         emptyDir: {medium: Memory, sizeLimit: 16Mi}
       {{- if $mock }}

@@ -25,7 +25,7 @@ rules:
   resources: [resourceclaims]
   verbs: [get, list, watch]
 {{- if .Values.controller.enabled }}
-# Answering a grant, which is all that gpuslice-fence lets it write. Kubernetes 1.36 also asks for `driver`.
+# Answering a grant and reporting, which is all that gpuslice-fence lets it write. Kubernetes 1.36 adds `driver`.
 - apiGroups: [resource.k8s.io]
   resources: [resourceclaims/status]
   verbs: [patch]
@@ -34,6 +34,11 @@ rules:
   resourceNames: [gpuslice.dev]
   verbs: ["associated-node:patch"]
 {{- end }}
+# Whether a plugin that is stopping is being removed, and so must first resume what is suspended.
+- apiGroups: [apps]
+  resources: [daemonsets]
+  resourceNames: [gpuslice-node]
+  verbs: [get]
 # Which claims are in use on the node, and whose process is on a GPU.
 - apiGroups: [""]
   resources: [pods]

@@ -11,7 +11,7 @@ from gpuslice.plugin.claims.prepared import PreparedClaim, PreparedDevice, claim
 from gpuslice.plugin.claims.store import Store
 from gpuslice.plugin.devices import cdi
 from gpuslice.plugin.devices.node import ThisNode
-from gpuslice.plugin.errors import MEMORY_IN_USE, NODE_TROUBLE, ResizeRefused
+from gpuslice.plugin.errors import MEMORY_IN_USE, NODE_TROUBLE, GrantRefused
 from gpuslice.plugin.host.selinux import Labeller
 
 
@@ -41,26 +41,33 @@ class Applier:
         edits = {}
         for device in prepared.devices:
             # The shim goes with the device, not the claim: a container may name only a whole GPU's request.
-            given = await self._add_slice(device)
+            given = await self._add_slice(device, prepared.suspended)
             await asyncio.to_thread(self._labeller.label, [Path(each.host) for each in given])
             mounts = [cdi.mount(Path(each.host), Path(each.container)) for each in given]
             edits[device.id] = cdi.with_mounts(driver.by_uuid[device.uuid], mounts)
         if edits:
             await self._store.write_spec(prepared.uid, cdi.encode(driver, edits))
 
-    async def resize(self, device: PreparedDevice) -> None:
-        """Has the agent hold a slice to its new size, or raises `ResizeRefused`."""
+    async def resize(self, device: PreparedDevice, suspended: bool) -> None:
+        """Has the agent hold a slice to its new size, or raises `GrantRefused`."""
         try:
             try:
-                await self._add_slice(device)
+                await self._add_slice(device, suspended)
             except control.AgentRefused:
                 await self._require_unused(device)
                 raise
         except control.AgentRefused as error:
-            raise ResizeRefused(NODE_TROUBLE, str(error), retryable=True) from error
+            raise GrantRefused(NODE_TROUBLE, str(error), retryable=True) from error
         except control.AgentUnavailable as error:
             message = f"{error}: check the gpuslice-node pod on {self._node.name}, and ask again"
-            raise ResizeRefused(NODE_TROUBLE, message, retryable=True) from error
+            raise GrantRefused(NODE_TROUBLE, message, retryable=True) from error
+
+    async def suspend(self, prepared: PreparedClaim, if_idle_for: float) -> None:
+        await control.suspend(self._agent, prepared.slice_ids, if_idle_for)
+
+    async def resume(self, prepared: PreparedClaim) -> None:
+        await self._catch_up_on_removals()
+        await control.resume(self._agent, prepared.slice_ids)
 
     async def end_slices(self, prepared: PreparedClaim) -> None:
         """Tells the agent that a claim's slices have ended: now, or else before it gets another slice."""
@@ -74,13 +81,13 @@ class Applier:
         for slice_id in slice_ids:
             await control.remove_slice(self._agent, slice_id)
 
-    async def _add_slice(self, device: PreparedDevice) -> tuple[control.Mount, ...]:
+    async def _add_slice(self, device: PreparedDevice, suspended: bool) -> tuple[control.Mount, ...]:
         if not device.known_to_agent:
             return ()
         wanted = _agent_slice(device)
         try:
             await self._catch_up_on_removals()
-            return await control.add_slice(self._agent, wanted)
+            return await control.add_slice(self._agent, wanted, suspended)
         except control.AgentUnavailable:
             if wanted.shim:
                 raise
@@ -99,9 +106,11 @@ class Applier:
 
     async def _require_unused(self, device: PreparedDevice) -> None:
         for use in (await control.status(self._agent)).slices:
-            if use.slice.id == device.id and device.memory < min(use.memory, use.slice.memory):
-                used = format_quantity(up_to_mib(use.memory))
-                raise ResizeRefused(
+            suspended = use.activity.phase is control.Phase.SUSPENDED
+            needed = max(use.memory, use.activity.host_memory * suspended)
+            if use.slice.id == device.id and device.memory < min(needed, use.slice.memory):
+                used = format_quantity(up_to_mib(needed))
+                raise GrantRefused(
                     MEMORY_IN_USE,
                     f"its slice of {device.name} has {used} in use, so it cannot shrink to "
                     f"{format_quantity(device.memory)}: free some and ask again, or ask for {used} or more",

@@ -1,4 +1,4 @@
-"""Works out what a claim gets on this node, from its allocation and any grant of a new size. No I/O."""
+"""Works out what a claim gets on this node, from its allocation and any grant. No I/O."""
 
 import zlib
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -6,15 +6,17 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
+from gpuslice.agent.control import Phase
 from gpuslice.api.config import limits_by_source
 from gpuslice.api.errors import BadInput
 from gpuslice.api.grant import GrantStatus, SliceSize, grant_status_of
+from gpuslice.api.receipt import receipt_in
 from gpuslice.api.resource import Allocation, ResourceClaim, Result
 from gpuslice.api.share import ALL_COMPUTE, share_of
 from gpuslice.plugin.claims.capacity import in_words, require_room
 from gpuslice.plugin.claims.prepared import PreparedClaim, PreparedDevice, our_results
 from gpuslice.plugin.devices.inventory import Offer
-from gpuslice.plugin.errors import NO_ROOM, NODE_TROUBLE, NOT_RESIZABLE, NotYet, ResizeRefused
+from gpuslice.plugin.errors import NO_ROOM, NODE_TROUBLE, NOT_RESIZABLE, GrantRefused, NotYet
 
 _FIXED = {
     "whole": "is a whole GPU that runs without the shim, so nothing could hold it to another size: "
@@ -56,7 +58,8 @@ def _prepared_device(device_id: str, allocation: Allocation, result: Result, off
         raise BadInput(f"its share of {result.device} has no memory or no compute: create the claim again")
     if offer.mig and not (share.whole or result.admin_access):
         raise BadInput(f"it has a share of {result.device}, but a MIG instance can only be held whole")
-    bare = share.whole and share.limit is None
+    receipt = receipt_in(allocation)
+    bare = share.whole and share.limit is None and not (receipt and receipt.shim)
     return PreparedDevice(
         id=device_id,
         kind="admin" if result.admin_access else "mig" if offer.mig else "whole" if bare else "slice",
@@ -71,7 +74,7 @@ def _prepared_device(device_id: str, allocation: Allocation, result: Result, off
 
 
 def in_force(claim: ResourceClaim, offers: Mapping[str, Offer]) -> PreparedClaim:
-    """Returns the claim with the last sizes that the node has said it applied."""
+    """Returns the claim with the last sizes, and any suspension, that the node has said it applied."""
     return _with_grants(claim, offers, lambda status: status.in_force)
 
 
@@ -81,7 +84,8 @@ def at_start(
     """Returns what a claim is prepared with, or raises as `require_room` does.
 
     That includes a grant yet to be answered, if it fits. Programs size themselves by the memory that they
-    find, so they must not start with the old amount.
+    find, so they must not start with the old amount. A claim that is suspended starts so, because its room
+    may be lent.
     """
     with suppress(NotYet, BadInput):
         granted = _with_grants(
@@ -101,9 +105,11 @@ def _with_grants(
     for device, _, status in grant_statuses(prepared, claim):
         if status.grant.generation:
             for size in (status.in_force, pick(status)):
-                with suppress(ResizeRefused):  # It is answered once the claim is prepared.
+                with suppress(GrantRefused):  # It is answered once the claim is prepared.
                     require_under_class_limit(claim, device, size)
                     prepared = prepared.with_device(resized(device, size, offers))
+        if (suspension := status.suspended) and device.kind == "slice":
+            prepared = replace(prepared, phase=Phase.SUSPENDED, cause=suspension.cause)
     return prepared
 
 
@@ -117,24 +123,24 @@ def grant_statuses(
 
 
 def resized(device: PreparedDevice, size: SliceSize, offers: Mapping[str, Offer]) -> PreparedDevice:
-    """Returns the device at a new size, or raises `ResizeRefused`.
+    """Returns the device at a new size, or raises `GrantRefused`.
 
     Its kind never changes: a running container cannot gain the shim, or lose it.
     """
     offer, name = offers.get(device.name), device.name
     if offer is None or offer.uuid != device.uuid:
         message = f"the node has no device {name} now: check its GPUs with nvidia-smi"
-        raise ResizeRefused(NODE_TROUBLE, message, retryable=True)
+        raise GrantRefused(NODE_TROUBLE, message, retryable=True)
     whole = size.memory >= offer.memory
     new = replace(
         device, memory=size.memory, compute=ALL_COMPUTE if whole else size.compute, limit=size.limit
     )
     if device.kind != "slice" and new != device:
-        raise ResizeRefused(NOT_RESIZABLE, f"{name} {_FIXED[device.kind]}")
+        raise GrantRefused(NOT_RESIZABLE, f"{name} {_FIXED[device.kind]}")
     if new.memory > offer.memory:
-        raise ResizeRefused(NO_ROOM, f"{name} has only {in_words(offer.memory, ALL_COMPUTE)}: ask for less")
+        raise GrantRefused(NO_ROOM, f"{name} has only {in_words(offer.memory, ALL_COMPUTE)}: ask for less")
     if not whole and new.compute > (new.limit or ALL_COMPUTE):
-        raise ResizeRefused(
+        raise GrantRefused(
             NOT_RESIZABLE,
             f"compute {new.compute} is above the limit of {new.limit}: lower the first or raise the second",
         )
@@ -142,14 +148,14 @@ def resized(device: PreparedDevice, size: SliceSize, offers: Mapping[str, Offer]
 
 
 def require_under_class_limit(claim: ResourceClaim, device: PreparedDevice, size: SliceSize) -> None:
-    """Raises `ResizeRefused` for a limit above the DeviceClass's.
+    """Raises `GrantRefused` for a limit above the DeviceClass's.
 
     The class's limit is read from the allocation, which unlike a grant cannot be changed.
     """
     config = (claim.status.allocation or Allocation()).devices.config
     most = limits_by_source(config, device.request).get("FromClass", ALL_COMPUTE)
     if (limit := size.limit or ALL_COMPUTE) > most:
-        raise ResizeRefused(
+        raise GrantRefused(
             NOT_RESIZABLE,
             f"a limit of {limit} is above its class's computeLimit of {most}: ask for that at most",
         )

@@ -1,10 +1,12 @@
 """Describes what a prepared claim holds on this node, and reads claims and pods for it. No I/O."""
 
+from collections.abc import Iterable
 from typing import Literal
 
 from msgspec import field
 from msgspec.structs import replace
 
+from gpuslice.agent.control import Phase
 from gpuslice.api.core import Pod
 from gpuslice.api.meta import Struct
 from gpuslice.api.names import DRIVER
@@ -16,7 +18,7 @@ class PreparedDevice(Struct, frozen=True, kw_only=True):
 
     # Names its slice at the agent, and its CDI device: the claim's UID, a dash and eight digits.
     id: str
-    # Only a "slice" runs under the shim. A whole GPU with a limit is one.
+    # Only a "slice" runs under the shim. A whole GPU is one if it has a limit, or its queue may suspend it.
     kind: Literal["slice", "whole", "mig", "admin"]
     request: str
     name: str = field(name="device")
@@ -37,6 +39,20 @@ class PreparedClaim(Struct, frozen=True, kw_only=True):
     namespace: str
     name: str
     devices: tuple[PreparedDevice, ...] = field(name="holdings")
+    # As the agent last said, except that `RESUMING` is recorded before the agent is asked. The claim's room
+    # is free in `SUSPENDED` alone. A release that does not know the field counts that room as held.
+    phase: Phase = Phase.RUNNING
+    cause: str = ""  # The `Cause` of its suspension, for when the API server cannot be asked.
+    running_since: int = 0  # When it was prepared or last resumed, in seconds since the epoch.
+
+    @property
+    def suspended(self) -> bool:
+        return self.phase is Phase.SUSPENDED
+
+    @property
+    def slice_ids(self) -> tuple[str, ...]:
+        """Returns the ids of its devices that run under the shim."""
+        return tuple(each.id for each in self.devices if each.kind == "slice")
 
     @property
     def key(self) -> str:
@@ -53,6 +69,15 @@ class PreparedClaim(Struct, frozen=True, kw_only=True):
         now = [(result.request, result.device, result.share_id) for result in our_results(claim)]
         then = [(device.request, device.name, device.share_id) for device in self.devices]
         return claim.metadata.uid == self.uid and now == then
+
+
+def phase_of(slices: Iterable[Phase]) -> Phase:
+    """Returns the phase of a claim, which is between running and suspended unless all its slices agree."""
+    phases = set(slices) or {Phase.RUNNING}
+    if len(phases) == 1:
+        return phases.pop()
+    # If some run and the rest are suspended, the claim needs its room, and the rest must follow.
+    return Phase.SUSPENDING if Phase.SUSPENDING in phases else Phase.RESUMING
 
 
 def our_results(claim: ResourceClaim) -> list[Result]:

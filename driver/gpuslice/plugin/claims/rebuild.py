@@ -4,6 +4,8 @@ import logging
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 
+from msgspec.structs import replace
+
 from gpuslice.agent import control
 from gpuslice.api.core import Pod
 from gpuslice.api.errors import BadInput
@@ -12,7 +14,14 @@ from gpuslice.kube.client import Client
 from gpuslice.kube.errors import NotFound
 from gpuslice.kube.kinds import CLAIMS
 from gpuslice.plugin.claims import capacity, config
-from gpuslice.plugin.claims.prepared import PreparedClaim, PreparedDevice, claim_names, claim_uid, our_results
+from gpuslice.plugin.claims.prepared import (
+    PreparedClaim,
+    PreparedDevice,
+    claim_names,
+    claim_uid,
+    our_results,
+    phase_of,
+)
 from gpuslice.plugin.devices.node import ThisNode
 from gpuslice.plugin.errors import NotYet
 
@@ -43,28 +52,43 @@ async def find_live_claims(
         with suppress(NotFound):
             claim = await client.get(CLAIMS, name, namespace)
             was_prepared = claim.metadata.uid in with_specs or (namespace, name) in running
-            if was_prepared and (prepared := _as_prepared(claim, found.values(), node, slices)):
+            if was_prepared and (prepared := _as_prepared(claim, found.values(), node, slices, with_specs)):
                 found[prepared.uid] = prepared
     return {claim.uid: claim for claim in _still_in_use(slices)} | found
 
 
 def _as_prepared(
-    claim: ResourceClaim, others: Iterable[PreparedClaim], node: ThisNode, slices: Iterable[control.SliceUse]
+    claim: ResourceClaim,
+    others: Iterable[PreparedClaim],
+    node: ThisNode,
+    slices: Iterable[control.SliceUse],
+    with_specs: Collection[str],
 ) -> PreparedClaim | None:
     if not our_results(claim):
         return None
+    uses = [use for use in slices if claim_uid(use.slice.id) == claim.metadata.uid]
     try:
         config.require_on_node(claim, node.name)
         prepared = config.in_force(claim, node.offers)
+        if uses and prepared.uid in with_specs:  # There has been no reboot, so the agent knows best.
+            prepared = _as_at_agent(prepared, uses)
         capacity.require_room(prepared, others, node.offers)
     except (BadInput, NotYet) as error:
         log.warning("claim %s is left out of the rebuilt checkpoint: %s", claim.key, error)
         return None
     # The agent may have applied a grant that has not been answered yet.
-    at_agent = {use.slice.id: _device(use.slice) for use in slices} if claim.status.devices else {}
+    at_agent = {use.slice.id: _device(use.slice) for use in uses} if claim.status.devices else {}
     for device in prepared.devices:
         prepared = prepared.with_device(config.larger(device, at_agent.get(device.id, device)))
     return prepared
+
+
+def _as_at_agent(prepared: PreparedClaim, uses: Collection[control.SliceUse]) -> PreparedClaim:
+    for use in uses:
+        # An earlier release runs a whole GPU bare whatever its receipt says, and it cannot gain the shim.
+        if not use.slice.shim and (device := prepared.device(use.slice.id)):
+            prepared = prepared.with_device(replace(device, kind="whole"))
+    return replace(prepared, phase=phase_of(use.activity.phase for use in uses))
 
 
 def _still_in_use(slices: Iterable[control.SliceUse]) -> Iterator[PreparedClaim]:
@@ -74,9 +98,8 @@ def _still_in_use(slices: Iterable[control.SliceUse]) -> Iterator[PreparedClaim]
         by_claim.setdefault(claim_uid(use.slice.id), []).append(use)
     for uid, uses in by_claim.items():
         if any(use.pids for use in uses):
-            yield PreparedClaim(
-                uid=uid, namespace="", name="", devices=tuple(_device(use.slice) for use in uses)
-            )
+            devices = tuple(_device(use.slice) for use in uses)
+            yield _as_at_agent(PreparedClaim(uid=uid, namespace="", name="", devices=devices), uses)
 
 
 def _device(held: control.Slice) -> PreparedDevice:

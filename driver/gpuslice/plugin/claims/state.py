@@ -5,18 +5,25 @@ records that in the checkpoint. `apply` then gives it to the agent and the conta
 
 Room is recorded before anything is made for it, and leaves the checkpoint only after that has been undone. So
 after a crash at any step the checkpoint covers all that may exist, and repeating the call, or `reconcile`,
-finishes the change. Locks are by claim: one that is stalled holds up no other.
+finishes the change. Likewise a suspended claim's room is freed only once the agent says that it holds
+nothing, and is recorded again before the agent is asked to resume it.
+
+Locks are by claim: one that is stalled holds up no other.
 """
 
 import asyncio
 import logging
 import re
+import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from types import MappingProxyType
 from weakref import WeakValueDictionary
 
+from msgspec.structs import replace
+
 from gpuslice.agent import control
+from gpuslice.agent.control import Phase
 from gpuslice.api.core import Pod
 from gpuslice.api.errors import BadInput, GpusliceError
 from gpuslice.api.grant import SliceSize
@@ -28,11 +35,11 @@ from gpuslice.kube.errors import NotFound, Unavailable
 from gpuslice.kube.kinds import CLAIMS
 from gpuslice.plugin.claims import capacity, checkpoint, config
 from gpuslice.plugin.claims.apply import Applier, agent_slices
-from gpuslice.plugin.claims.prepared import PreparedClaim, PreparedDevice, claim_uid, our_results
+from gpuslice.plugin.claims.prepared import PreparedClaim, PreparedDevice, claim_uid, our_results, phase_of
 from gpuslice.plugin.claims.rebuild import find_live_claims
 from gpuslice.plugin.claims.store import Store
 from gpuslice.plugin.devices.node import ThisNode
-from gpuslice.plugin.errors import NODE_TROUBLE, NoRoomYet, NotYet, ResizeRefused
+from gpuslice.plugin.errors import NODE_TROUBLE, GrantRefused, NoRoomYet, NotYet
 from gpuslice.plugin.host.selinux import Labeller
 
 log = logging.getLogger(__name__)
@@ -43,7 +50,7 @@ _RETRY = Backoff(0.05, 1.0)
 
 
 class DeviceState:
-    """Prepares, unprepares, resizes, rebuilds and reconciles claims. Everything else only reads `claims`.
+    """Makes every change to the prepared claims. Everything else only reads `claims`.
 
     A prepare waits for up to `patience` seconds. `agent` is the agent's directory.
     """
@@ -127,7 +134,7 @@ class DeviceState:
     async def resize(self, device_id: str, size: SliceSize) -> bool:
         """Gives a prepared slice a new size, or returns False if it has been unprepared.
 
-        It is idempotent, and waits out no trouble. It raises `ResizeRefused`, and may then leave more room
+        It is idempotent, and waits out no trouble. It raises `GrantRefused`, and may then leave more room
         recorded than before, until it next succeeds, with the new size or the old.
         """
         uid = claim_uid(device_id)
@@ -138,11 +145,68 @@ class DeviceState:
             new = config.resized(old, size, self._node.offers)
             if new.kind == "slice":
                 await self._reserve_growth(old, new)
-                await self._applier.resize(new)
+                await self._applier.resize(new, self._claims[uid].suspended)
                 self._replace_device(new)
                 log.info("slice %s has %s", new.id, capacity.in_words(new.memory, new.compute))
                 await self._save_freed_room()
             return True
+
+    async def suspend(self, uid: str, cause: str, if_idle_for: float = 0) -> None:
+        """Has the agent begin to suspend a running claim, or records a suspended one's new cause.
+
+        The claim keeps its room until `follow` finds it suspended. Raises the agent's errors.
+        """
+        async with self._lock(uid):
+            if (prepared := self._claims.get(uid)) is None or prepared.phase is Phase.RESUMING:
+                return
+            if prepared.phase is Phase.RUNNING:
+                await self._applier.suspend(prepared, if_idle_for)
+                prepared = replace(prepared, phase=Phase.SUSPENDING)
+            await self._note(replace(prepared, cause=cause))
+
+    async def resume(self, uid: str) -> None:
+        """Takes a suspended claim's room again, saves that, and has the agent begin to resume it.
+
+        It raises `GrantRefused` if the room cannot be taken yet. Once it is taken, the resume cannot be
+        undone: if the agent's errors are raised, or the plugin dies, `follow` asks the agent again.
+        """
+        async with self._lock(uid):
+            if (prepared := self._claims.get(uid)) is None or not prepared.suspended:
+                return
+            self._node.require_healthy(device.uuid for device in prepared.devices)
+            try:
+                capacity.require_room_to_resume(prepared, self._claims.values(), self._node.offers)
+            except GrantRefused:
+                self.out_of_room.set()
+                raise
+            await self._reserve(replace(prepared, phase=Phase.RESUMING))
+            log.info("claim %s is resuming", prepared.key)
+            await self._applier.resume(prepared)
+
+    async def follow(self, uid: str, watched: tuple[tuple[str, ...], ...]) -> control.Status:
+        """Records the phase that the agent now gives a claim, and returns the agent's status.
+
+        That is read under the claim's lock, so a reading from before a resume cannot free its room.
+        """
+        async with self._lock(uid):
+            status = await control.next_status(self._agent, None, watched)
+            if (prepared := self._claims.get(uid)) is None:
+                return status
+            phases = [use.activity.phase for use in status.slices if use.slice.id in prepared.slice_ids]
+            if len(phases) < len(prepared.slice_ids):
+                return status  # `reconcile` gives the agent the slices that it lacks.
+            phase = phase_of(phases)
+            if phase is Phase.RUNNING:
+                resumed = prepared.phase in (Phase.SUSPENDED, Phase.RESUMING)
+                since = int(time.time()) if resumed else prepared.running_since
+                await self._note(replace(prepared, phase=phase, cause="", running_since=since))
+            elif Phase.RESUMING in (phase, prepared.phase):
+                await self._note(replace(prepared, phase=Phase.RESUMING))
+                if Phase.SUSPENDED in phases:
+                    await self._applier.resume(prepared)
+            else:
+                await self._note(replace(prepared, phase=phase))
+            return status
 
     async def rebuild(self, pods: Sequence[Pod]) -> None:
         """Completes the state after a reboot or a lost checkpoint. If it raises, it can be repeated."""
@@ -152,9 +216,11 @@ class DeviceState:
         )
         # Allocations go by name, and after a reboot a name may mean another card. The agent moves no slice.
         cards = {device.id: device.uuid for claim in found.values() for device in claim.devices}
-        await self._applier.remove_slices(
-            use.slice.id for use in slices if cards.get(use.slice.id, use.slice.gpu) != use.slice.gpu
-        )
+        moved = {use.slice.id for use in slices if cards.get(use.slice.id, use.slice.gpu) != use.slice.gpu}
+        # Nor does it suspend a known slice as it is added, and a reboot has left nothing in that slice.
+        suspended = {each for claim in found.values() if claim.suspended for each in claim.slice_ids}
+        running = {use.slice.id for use in slices if use.activity.phase is Phase.RUNNING}
+        await self._applier.remove_slices(moved | (suspended & running))
         self._claims.update((uid, claim) for uid, claim in found.items() if uid not in self._released)
         self._complete = True
         log.info("rebuilt the checkpoint, with %d claims", len(self._claims))
@@ -231,7 +297,7 @@ class DeviceState:
         config.require_on_node(claim, self._node.name)
         self._node.require_in_service(our_results(claim))
         prepared = config.at_start(claim, self._claims.values(), self._node.offers)
-        self._claims[prepared.uid] = prepared
+        self._claims[prepared.uid] = prepared = replace(prepared, running_since=int(time.time()))
         log.info("preparing claim %s (%s): %s", prepared.key, prepared.uid, prepared.devices)
         for device in prepared.devices:
             if device.kind == "mig" and device.limit is not None:
@@ -251,16 +317,29 @@ class DeviceState:
 
     async def _reserve_growth(self, old: PreparedDevice, new: PreparedDevice) -> None:
         """Checks and takes the room to grow in one step of the event loop, as `_admit` does, and saves it."""
-        capacity.require_room_to_grow(old, new, self._claims.values(), self._node.offers[old.name])
-        if (both := config.larger(old, new)) == old:
-            return
-        self._replace_device(both)
+        prepared = self._claims[claim_uid(old.id)]
+        if not prepared.suspended:  # Or else its room is checked as it resumes.
+            capacity.require_room_to_grow(old, new, self._claims.values(), self._node.offers[old.name])
+        if (both := config.larger(old, new)) != old:
+            await self._reserve(prepared.with_device(both))
+
+    async def _reserve(self, prepared: PreparedClaim) -> None:
+        """Records that a claim has more room, or raises `GrantRefused` and leaves it as it was."""
+        before, self._claims[prepared.uid] = self._claims[prepared.uid], prepared
         try:
             await self._save()
         except OSError as error:
-            self._replace_device(old)
+            self._claims[prepared.uid] = before
             message = f"the node cannot save its checkpoint ({error.strerror}): have its disk checked"
-            raise ResizeRefused(NODE_TROUBLE, message, retryable=True) from error
+            raise GrantRefused(NODE_TROUBLE, message, retryable=True) from error
+
+    async def _note(self, prepared: PreparedClaim) -> None:
+        """Records what has become of a claim at the agent. It is so even if it cannot be saved."""
+        before, self._claims[prepared.uid] = self._claims[prepared.uid], prepared
+        if prepared.phase is not before.phase:
+            log.info("claim %s is %s", prepared.key, prepared.phase)
+        if prepared != before:
+            await self._save_freed_room()
 
     def _replace_device(self, device: PreparedDevice) -> None:
         uid = claim_uid(device.id)

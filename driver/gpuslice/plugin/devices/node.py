@@ -2,11 +2,12 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import Iterable, Mapping
 from typing import Protocol
 
 from gpuslice.api.errors import GpusliceError
-from gpuslice.api.health import Cause, Outage
+from gpuslice.api.health import Cause, Outage, State
 from gpuslice.api.meta import Metadata, Object
 from gpuslice.api.node_events import NodeEvent
 from gpuslice.api.resource import Result
@@ -16,7 +17,7 @@ from gpuslice.gpu.discovery import Gpu, MigInstance
 from gpuslice.kube.events import Recorder
 from gpuslice.kube.kinds import NODES
 from gpuslice.plugin.devices import cdi, inventory
-from gpuslice.plugin.errors import NotYet
+from gpuslice.plugin.errors import NODE_TROUBLE, GrantRefused, NotYet
 
 log = logging.getLogger(__name__)
 
@@ -60,6 +61,8 @@ class ThisNode:
         # The UUIDs of the cards that answer NVML: none while we have let go of it.
         self.answering: set[str] = set()
         self.activity: dict[str, Activity] = {}
+        # By the device's UUID, if NVML shows it idle: since when, in seconds since the epoch.
+        self.idle_since: dict[str, float] = {}
         # The UUIDs of the devices that `preflight` has checked at some time since the node started.
         self.checked: set[str] = set()
         # How often the driver has come back, which may have left the prepared claims' CDI specs out of date.
@@ -72,6 +75,15 @@ class ThisNode:
         """Says whether a new device is about to be checked, and so must not be offered yet."""
         new = (offer for offer in self.offers.values() if offer.uuid not in self.checked)
         return any(offer.gpu.uuid in self.answering for offer in new)
+
+    def note_activity(self, activity: dict[str, Activity]) -> None:
+        """Takes NVML's sample. A device is idle while it runs no kernel and its memory stays the same."""
+        now, before, self.activity = time.time(), self.activity, activity
+        self.idle_since = {
+            uuid: self.idle_since.get(uuid, now)
+            for uuid, each in activity.items()
+            if each.utilisation == 0 and each == before.get(uuid)
+        }
 
     def devices(self, uuids: Iterable[str]) -> Devices:
         instances = {offer.uuid: offer.mig for offer in self.offers.values()}
@@ -105,6 +117,15 @@ class ThisNode:
                 self.rescan.set()
                 if offer:
                     raise NotYet(f"{result.device} has yet to answer NVML: if this lasts, run nvidia-smi")
+
+    def require_healthy(self, uuids: Iterable[str]) -> None:
+        """Raises `GrantRefused` for an unhealthy GPU, on which a checkpoint or a restore may lose the state.
+
+        A GPU that is only drained or withheld goes on serving the claims that it has.
+        """
+        for outage in filter(None, map(self.outages.get, uuids)):
+            if outage.state == State.SICK:
+                raise GrantRefused(NODE_TROUBLE, str(outage), retryable=True)
 
     def _subject(self) -> Object:
         # Like kubelet, we give a node's name as its UID, which is what `kubectl describe node` looks for.

@@ -143,7 +143,8 @@ class HealthMonitor:
         return worked
 
     def _pause(self) -> None:
-        self._node.answering, self._node.activity = set(), {}
+        self._node.answering = set()
+        self._node.note_activity({})
         self._tracker.pause()
         self._preflight.lose_driver()
 
@@ -182,10 +183,11 @@ class HealthMonitor:
                 (each.gpu, each.readings) for each in seen if each.gpu and each.readings and not each.hung
             ]
             node.answering = {gpu.uuid for gpu, _ in well} | (set() if report.complete else node.answering)
-            node.activity = {uuid: use for _, readings in well for uuid, use in readings.activity.items()}
+            node.note_activity({uuid: use for _, readings in well for uuid, use in readings.activity.items()})
             self._warn_of_unidentified(seen)
         elif report.trouble or seen == ():
-            node.answering, node.activity = set(), {}
+            node.answering = set()
+            node.note_activity({})
             self._preflight.lose_driver()
             if not self._awaiting_driver:
                 self._tracker.lose_driver(report.trouble or "NVML shows no GPUs: check the driver", now)
