@@ -1,12 +1,20 @@
 """What `why`, `queues` and `doctor` say of idle and suspended slices."""
 
 import pytest
+from msgspec.structs import replace
 
 from gpuslice.api.suspension import IdleWarning
+from gpuslice.api.usage import NamespaceUsage, QueueSummary
 from gpuslice.commands.diagnosis.objects import Pod
+from gpuslice.commands.doctor.suspension import assess_suspension
+from gpuslice.commands.queues import describe_idle, describe_reclaim, in_order, with_suspended
 from gpuslice.commands.why.explain import explain
 from gpuslice.commands.why.facts import PodFacts
+from gpuslice.plugin.devices.inventory import resource_slice
+from gpuslice.sandbox.hollow import as_discovered
+from gpuslice.scheduling.quota.tree import QueueTree
 from tests.diagnosis.objects import SUSPENDED_AT, event, grant_status, suspended, with_grant
+from tests.diagnosis.test_queues import queues
 from tests.diagnosis.test_why import RUNNING, pod
 from tests.top.test_map import claim
 
@@ -95,3 +103,45 @@ def test_a_failing_container_comes_before_the_suspension():
 def test_each_new_eviction_has_its_fix(reason, words):
     found = why(grant_status(), pod({"nodeName": "n"}, {"phase": "Failed"}), events=[event(reason, "gone")])
     assert found.reason == reason and words in found.fix
+
+
+def test_a_queue_shows_the_policies_that_it_inherits_and_a_parent_counts_what_is_suspended_below_it():
+    idle = {"after": "90m", "action": "suspend", "oversubscription": 2.5}
+    given = queues(
+        top={"idle": idle}, a={"parent": "top", "reclaim": {"action": "suspend"}}, b={"parent": "top"}, c={}
+    )
+    usage = NamespaceUsage(queues=(QueueSummary(name="a", suspended=2), QueueSummary(name="b", suspended=1)))
+    rows = with_suspended(list(in_order(QueueTree(given.values()), given)), [usage])
+    in_words = "suspend after 1h30m, 2.5x oversubscribed, turns of 5m"
+    assert [(e.name, e.suspended, describe_idle(e.policies), describe_reclaim(e.policies)) for e in rows] == [
+        ("c", 0, "", "evict"),
+        ("top", 3, in_words, "evict"),
+        ("a", 2, in_words, "suspend, and evict after 1h"),
+        ("b", 1, in_words, "evict"),
+    ]
+
+
+def doctor(*statuses, action="suspend", driver="580.1.0"):
+    tree = QueueTree(queues(q={"idle": {"after": "1h", "action": action}}).values())
+    offered = resource_slice("n", [replace(next(as_discovered("1xL4", "n")), driver_version=driver)])
+    claims = [with_grant(claim(f"n/c{number}", 20, 10), each) for number, each in enumerate(statuses)]
+    return [f"{each.result}: {each.message}" for each in assess_suspension(tree, [offered], claims, NOW)]
+
+
+def test_doctor_names_the_nodes_whose_driver_cannot_suspend_but_only_if_a_queue_wants_that():
+    refused = grant_status(obstacle="DriverUnsupported", message="the data differed")
+    assert doctor(refused, action="warn", driver="565.1.0") == ["ok: no GPUQueue suspends slices"]
+    (old,), (failed,) = doctor(refused, driver="565.1.0"), doctor(refused, refused)
+    assert old.startswith("warning: on n: NVIDIA's driver is older than 570")
+    assert failed.startswith("warning: on n: ") and "the data differed" in failed
+
+
+def test_doctor_counts_obstacles_and_long_waits_but_not_a_call_that_is_held_on_purpose():
+    managed, long_ago = grant_status(obstacle="ManagedMemory"), NOW - 3000
+    assert doctor(managed, managed, suspended(waiting_since=long_ago), suspended(waiting_since=NOW - 5)) == [
+        "note: 2 claims cannot be suspended (ManagedMemory): n/c0, n/c1",
+        "warning: 1 suspended claim cannot resume, for up to 50m so far: n/c2",
+    ]
+    assert doctor(suspended("Held", waiting_since=long_ago)) == [
+        "ok: 1 GPUQueue may suspend slices, with 1 claim suspended now"
+    ]

@@ -78,6 +78,17 @@ class Price(Struct, frozen=True, kw_only=True):
     per_gpu_hour: float
 
 
+class Policies(Struct, frozen=True, kw_only=True, omit_defaults=False):
+    """A queue's `idle` and `reclaim` policies, its own or inherited. A time that does not apply is None."""
+
+    idle_action: str = ""
+    idle_after_seconds: float | None = None
+    oversubscription: float = 1
+    turn_seconds: float | None = None
+    reclaim_action: str = "evict"
+    evict_after_seconds: float | None = None
+
+
 class QueueSummary(Struct, frozen=True, kw_only=True):
     """A queue as it is in force, in GPUs. The figures are the whole queue's, as in its own status."""
 
@@ -95,6 +106,9 @@ class QueueSummary(Struct, frozen=True, kw_only=True):
     standing: Standing | None = None
     budget: BudgetStatus | None = None
     max_run_time: str = ""
+    policies: Policies | None = None
+    suspended: int = 0
+    """How many of its claims are suspended."""
 
 
 class HeldSlice(SliceUsage, frozen=True, kw_only=True):

@@ -67,13 +67,14 @@ def check(
     from gpuslice.commands.check.jobs import job_warnings
     from gpuslice.commands.check.manifests import read_manifests
     from gpuslice.commands.check.sources import read_sources
+    from gpuslice.commands.check.suspension import memory_limit_warnings, policy_warnings
     from gpuslice.commands.check.topology import topology_warnings
     from gpuslice.commands.check.verdicts import evaluate
 
     minor = _minor(kubernetes_version) if kubernetes_version else None
     documents = [each for source in read_sources(files, terminal.note) for each in source.documents]
     manifests = read_manifests(documents)
-    for warning in job_warnings(documents):
+    for warning in (*job_warnings(documents), *policy_warnings(documents)):
         terminal.note(warning)
     manifests = [
         replace(each, namespace=each.namespace or namespace) if "ResourceClaim" in each.kind else each
@@ -96,7 +97,10 @@ def check(
     inventory.minor = minor or inventory.minor
     verdicts = evaluate(inventory, manifests)
     _print(verdicts, as_json, every_device)
-    for warning in topology_warnings(documents, manifests, inventory.cluster):
+    for warning in (
+        *topology_warnings(documents, manifests, inventory.cluster),
+        *memory_limit_warnings(documents, manifests, inventory, namespace),
+    ):
         terminal.note(warning)
     # A class for hardware that is not there yet is no fault.
     if any(each.outcome == "error" or (each.outcome == "no-fit" and _is_claim(each)) for each in verdicts):

@@ -85,6 +85,7 @@ def _print_outcome(outcome: "Outcome") -> None:
     for pod in outcome.evicted:
         terminal.say(f"pod {pod} evicted{suffix}")
     for pod in outcome.remaining:
-        terminal.say(f"pod {pod} is still on it")
+        hidden = ", though suspended: it needs this GPU and its driver to resume" * (pod in outcome.suspended)
+        terminal.say(f"pod {pod} is still on it{hidden}")
     if outcome.message:
         terminal.note(outcome.message)

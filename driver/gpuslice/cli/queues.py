@@ -17,6 +17,7 @@ app = typer.Typer()
 _QUEUES = ("QUEUE", "GUARANTEE", "LIMIT", "WEIGHT", "USED", "BORROWED", "WAITING", "MODELS")
 _STANDINGS = ("QUEUE", "PAST", "SCORE", "TURN", "WHY")
 _LIMITS = ("QUEUE", "MAX RUN TIME", "BUDGET", "SPENT", "RENEWS")
+_POLICIES = ("QUEUE", "SUSPENDED", "WHEN IDLE", "WHEN RECLAIMED")
 _NO_QUEUE = "<none>"
 _WORKLOADS = ("QUEUE", "PLACE", "NAMESPACE", "WORKLOAD", "PODS", "AGE", "START", "REASON")
 
@@ -77,6 +78,7 @@ def _say(report: "Report", where: str) -> None:
         columns = len(_QUEUES) - (not any(row.models for row in rows))
         terminal.say_table(_QUEUES[:columns], (each[:columns] for each in cells))
     _say_over_time(rows)
+    _say_policies(rows)
     if report.waiting:
         if cells:
             terminal.say()
@@ -119,6 +121,24 @@ def _say_over_time(rows: Sequence["Queue"]) -> None:
     if limited := [row for row in rows if row.budget or row.max_run_time]:
         terminal.say()
         terminal.say_table(_LIMITS, ([row.name, row.max_run_time or "-", *_budget(row)] for row in limited))
+
+
+def _say_policies(rows: Sequence["Queue"]) -> None:
+    from gpuslice.commands.queues import describe_idle, describe_reclaim
+
+    cells = [
+        [
+            row.name,
+            "?" if row.suspended is None else str(row.suspended),
+            describe_idle(row.policies) or "-",
+            describe_reclaim(row.policies),
+        ]
+        for row in rows
+        if row.policies or row.suspended
+    ]
+    if cells:
+        terminal.say()
+        terminal.say_table(_POLICIES, cells)
 
 
 def _budget(row: "Queue") -> list[terminal.Piece]:

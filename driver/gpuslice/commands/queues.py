@@ -3,8 +3,8 @@
 The structs are also the command's JSON, which is public: add keys, but change none.
 """
 
-from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 
 import msgspec
@@ -16,15 +16,17 @@ from gpuslice.api.meta import pod_option
 from gpuslice.api.names import QUEUE
 from gpuslice.api.pod_options import gang_of
 from gpuslice.api.queue import BudgetStatus, GPUQueue, Standing, TurnReason
-from gpuslice.api.usage import NamespaceUsage, QueueSummary
+from gpuslice.api.usage import NamespaceUsage, Policies, QueueSummary
 from gpuslice.cel.errors import suggestion
 from gpuslice.commands.diagnosis.controller_state import ControllerState, find_controller_state
 from gpuslice.commands.diagnosis.objects import PODS, Pod
 from gpuslice.commands.diagnosis.own_usage import queue_among, read_usages
 from gpuslice.commands.diagnosis.reader import ClusterReader, Forbidden, if_allowed
 from gpuslice.commands.diagnosis.waiting_status import waiting_status_of
+from gpuslice.commands.diagnosis.words import format_duration
 from gpuslice.kube.kinds import NAMESPACES, QUEUES
 from gpuslice.kube.usage_kinds import USAGES
+from gpuslice.scheduling.quota.in_force import policies_of
 from gpuslice.scheduling.quota.tree import QueueTree, in_gpus
 from gpuslice.scheduling.reasons import Reason
 
@@ -67,6 +69,9 @@ class Queue(msgspec.Struct, frozen=True, kw_only=True, rename="camel"):
     standing: Standing | None = None
     budget: BudgetStatus | None = None
     max_run_time: str = ""
+    policies: Policies | None = None
+    suspended: int | None = None
+    """How many claims are suspended, or None if the user may not list every namespace's GPUUsage."""
 
 
 class Workload(msgspec.Struct, frozen=True, kw_only=True, rename="camel"):
@@ -111,7 +116,7 @@ async def report(reader: ClusterReader, namespace: str, top: str = "") -> Report
     """
     notes, pods = [], {}
     queues = await if_allowed(reader.list_all(QUEUES))
-    usages = None if queues is None or top else await if_allowed(read_usages(reader, ""))
+    usages = None if queues is None else await if_allowed(read_usages(reader, ""))
     own_only = queues is None
     if own_only and namespace:
         usages = await if_allowed(read_usages(reader, namespace))
@@ -130,6 +135,8 @@ async def report(reader: ClusterReader, namespace: str, top: str = "") -> Report
         tree = QueueTree(queues.values())
         _check_name(top, queues, "")
         rows: list[Queue] | None = list(in_order(tree, queues, top))
+        if usages and rows:
+            rows = with_suspended(rows, usages.values())
         queue_of = partial(queue_in_tree, tree, await _labels(reader, namespace))
     else:
         own = (usages or {}).get(namespace, NamespaceUsage())
@@ -178,12 +185,39 @@ def in_order(tree: QueueTree, queues: Mapping[str, GPUQueue], top: str = "") -> 
             standing=status.standing,
             budget=status.budget,
             max_run_time=limit.text if (limit := tree.max_run_times.get(name)) else "",
+            policies=policies_of(tree, name),
         )
         for child in below[name]:
             yield from walk(child, depth + 1)
 
     for name in [top] if top else below[""]:
         yield from walk(name, 0)
+
+
+def with_suspended(rows: Sequence[Queue], usages: Iterable[NamespaceUsage]) -> list[Queue]:
+    """Adds the controller's counts. A parent that no namespace may use has none, and gets its children's."""
+    published = {queue.name: queue.suspended for usage in usages for queue in usage.queues}
+    below, counted = Counter[str](), []
+    for row in reversed(rows):
+        counted.append(replace(row, suspended=published.get(row.name, below[row.name])))
+        below[row.parent] += counted[-1].suspended or 0
+    return counted[::-1]
+
+
+def describe_idle(policies: Policies | None) -> str:
+    if policies is None or policies.idle_after_seconds is None:
+        return ""
+    text = f"{policies.idle_action} after {format_duration(policies.idle_after_seconds)}"
+    if policies.turn_seconds is None:
+        return text
+    turn = format_duration(policies.turn_seconds)
+    return f"{text}, {policies.oversubscription:g}x oversubscribed, turns of {turn}"
+
+
+def describe_reclaim(policies: Policies | None) -> str:
+    if policies is None or policies.evict_after_seconds is None:
+        return "evict"
+    return f"suspend, and evict after {format_duration(policies.evict_after_seconds)}"
 
 
 def pending_workloads(pods: Iterable[Pod], queue_of: Callable[[Pod], str | None]) -> list[Workload]:
@@ -237,6 +271,8 @@ def _own_row(queue: QueueSummary) -> Queue:
         standing=queue.standing,
         budget=queue.budget,
         max_run_time=queue.max_run_time,
+        policies=queue.policies,
+        suspended=queue.suspended,
     )
 
 

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from gpuslice.api.core import Namespace, Node
 from gpuslice.api.errors import BadInput
 from gpuslice.api.meta import Object
+from gpuslice.api.queue import GPUQueue
 from gpuslice.api.resource import DeviceClass, ResourceClaim, ResourceSlice
 from gpuslice.cel.library.overloads import OLDEST_KUBERNETES
 from gpuslice.cel.selector import DeviceView, view
@@ -24,6 +25,7 @@ class Inventory:
     cluster: Cluster = field(default_factory=Cluster)
     namespaces: dict[str, Namespace] = field(default_factory=dict)
     slices: dict[str, ResourceSlice] = field(default_factory=dict)
+    queues: dict[str, GPUQueue] = field(default_factory=dict)
 
     def add(self, item: Object) -> None:
         """Adds an object. Raises `BadInput` for a malformed quantity."""
@@ -41,6 +43,8 @@ class Inventory:
                 self.cluster.nodes.set_node(item)
             case Namespace():
                 self.namespaces[item.metadata.name] = item
+            case GPUQueue():
+                self.queues[item.key] = item
 
     def add_manifests(self, manifests: Iterable[Manifest]) -> None:
         """Adds the manifests. Raises `BadInput` for an unreadable one that any verdict might depend on."""

@@ -1,6 +1,7 @@
 """Reads an inventory from a cluster, and writes nothing."""
 
 import re
+from contextlib import suppress
 from pathlib import Path
 
 import msgspec
@@ -50,4 +51,7 @@ async def _read(client: Client) -> tuple[Inventory, list[str]]:
             continue
         for item in listing.items:
             inventory.add(item)
+    with suppress(ApiError):  # They serve only a warning, and most users may not list them.
+        for queue in (await client.list(kinds.QUEUES)).items:
+            inventory.add(queue)
     return inventory, notes

@@ -46,12 +46,12 @@ def topology_warnings(
     for document in documents:
         for item in objects_in(document.data, document.origin):
             name = mapping(item, "metadata").get("name", "")
-            pods = list(_pods_in(item, templates))
+            pods = list(pods_in(item, templates))
             for mistake in dict.fromkeys(_mistakes(item["kind"], pods, templates, cluster)):
                 yield f"{item['kind']} {name} ({document.origin}): warning: {mistake}"
 
 
-def _pods_in(item: dict[str, Any], templates: dict[str, ClaimSpec]) -> Iterator[Pod]:
+def pods_in(item: dict[str, Any], templates: dict[str, ClaimSpec]) -> Iterator[Pod]:
     """Yields the pod templates. One that asks for a slice gets its claim, which is added to `templates`."""
     for _, pod in pod_templates(item):
         with suppress(BadInput, msgspec.ValidationError):  # Its verdict, or the API server, will say why.

@@ -17,6 +17,7 @@ from gpuslice.commands.doctor import (
     kueue,
     queues,
     stuck_pods,
+    suspension,
     workloads,
 )
 from gpuslice.commands.doctor.finding import Finding, Result
@@ -41,6 +42,7 @@ CHECKS: dict[str, Check] = {
     "fence": admission.fence,
     "classes": installation.classes,
     "queues": queues.queues,
+    "suspension": suspension.suspension,
     "gpu-operator": gpu_operator.gpu_operator,
     "kueue": kueue.kueue,
     "autoscaler": autoscalers.autoscaler,

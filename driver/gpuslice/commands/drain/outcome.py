@@ -20,4 +20,6 @@ class Outcome(msgspec.Struct, frozen=True, kw_only=True):
     # Pods, as namespace/name.
     evicted: list[str]
     remaining: list[str]
+    # Those of `remaining` that show no process on the GPU, and yet need it to resume.
+    suspended: list[str]
     message: str = ""

@@ -17,6 +17,7 @@ from gpuslice.commands.drain.physical_gpus import PhysicalGpu
 from gpuslice.kube.client import Client
 from gpuslice.kube.errors import Conflict, NotFound, Unavailable
 from gpuslice.kube.kinds import CLAIMS, NODES, PODS, SLICES
+from gpuslice.scheduling.cluster.suspension import state_of
 
 _ATTEMPTS = 5
 _NODE_SECONDS, _PODS_SECONDS = 0.2, 1.0
@@ -64,6 +65,7 @@ class _Drain:
     pods: list[Pod] = field(default_factory=list)
     evicted: dict[str, str] = field(default_factory=dict)  # Keys, by uid.
     blocked: set[str] = field(default_factory=set)
+    suspended: set[str] = field(default_factory=set)  # Claims, by key.
 
     async def check_pods(self) -> None:
         await self._read_gpus()
@@ -127,6 +129,9 @@ class _Drain:
             gpus=[GpuState(gpu.name, gpu.uuid, state) for gpu in self.chosen],
             evicted=list(dict.fromkeys(pod.key for group in groups for pod in group)),
             remaining=[pod.key for pod in self.pods if not self._may_evict(pod)],
+            suspended=[
+                pod.key for pod in self.pods if pod.claim_keys & self.suspended and not self._may_evict(pod)
+            ],
         )
 
     def outcome(self, *, timed_out: bool = False) -> Outcome:
@@ -146,6 +151,7 @@ class _Drain:
             gpus=[_state(gpu) for gpu in self.chosen],
             evicted=list(self.evicted.values()),
             remaining=[pod.key for pod in self.pods],
+            suspended=[pod.key for pod in self.pods if pod.claim_keys & self.suspended],
             message=message,
         )
 
@@ -190,16 +196,21 @@ class _Drain:
             return
         pods = (await self.client.list(PODS, fields=f"spec.nodeName={node}")).items
         pods, on_them = [pod for pod in pods if not pod.finished], set()
+        suspended = set[str]()
         for key in {key for pod in pods for key in _claim_keys(pod)}:
             namespace, _, name = key.partition("/")
             with suppress(NotFound):
-                allocation = (await self.client.get(CLAIMS, name, namespace)).status.allocation
+                claim = await self.client.get(CLAIMS, name, namespace)
+                allocation = claim.status.allocation
+                if state_of(claim).suspension:
+                    suspended.add(key)
                 for result in allocation.devices.results if allocation else ():
                     if (result.driver, result.pool) == (DRIVER, node) and physical_gpus.physical_gpu_of(
                         result.device
                     ) in names:
                         on_them.add(key)
         self.pods = [pod for pod in pods if _claim_keys(pod) & on_them]
+        self.suspended = suspended & on_them
 
 
 def _claim_keys(pod: Pod) -> set[str]:

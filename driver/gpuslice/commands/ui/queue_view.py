@@ -9,7 +9,15 @@ from gpuslice.api.pod_options import gang_of
 from gpuslice.commands.diagnosis.objects import PODS, Pod
 from gpuslice.commands.diagnosis.reader import ClusterReader, if_allowed
 from gpuslice.commands.diagnosis.waiting_status import waiting_status_of
-from gpuslice.commands.queues import Queue, Unqueued, Workload, report, why_its_turn
+from gpuslice.commands.queues import (
+    Queue,
+    Unqueued,
+    Workload,
+    describe_idle,
+    describe_reclaim,
+    report,
+    why_its_turn,
+)
 from gpuslice.commands.why.messages import waiting_answer
 
 LISTED_IN_A_QUEUE, LISTED_IN_ALL = 100, 500
@@ -17,6 +25,8 @@ LISTED_IN_A_QUEUE, LISTED_IN_ALL = 100, 500
 
 class ShownQueue(Queue, frozen=True, kw_only=True):
     why_its_turn: str
+    when_idle: str
+    when_reclaimed: str
 
 
 class Pending(Workload, frozen=True, kw_only=True):
@@ -50,7 +60,7 @@ async def read(reader: ClusterReader, namespace: str, top: str) -> Queues:
         if counts[each.queue] <= LISTED_IN_A_QUEUE and len(listed) < LISTED_IN_ALL:
             listed.append(_explained(each, members[each.namespace, each.name, each.gang]))
     return Queues(
-        queues=None if found.queues is None else list(map(_with_turn, found.queues)),
+        queues=None if found.queues is None else list(map(_in_words, found.queues)),
         unqueued=found.unqueued,
         waiting=listed,
         pending=None if pods is None else len(found.waiting),
@@ -58,8 +68,13 @@ async def read(reader: ClusterReader, namespace: str, top: str) -> Queues:
     )
 
 
-def _with_turn(row: Queue) -> ShownQueue:
-    return ShownQueue(**msgspec.structs.asdict(row), why_its_turn=why_its_turn(row))
+def _in_words(row: Queue) -> ShownQueue:
+    return ShownQueue(
+        **msgspec.structs.asdict(row),
+        why_its_turn=why_its_turn(row),
+        when_idle=describe_idle(row.policies),
+        when_reclaimed=describe_reclaim(row.policies),
+    )
 
 
 def _explained(workload: Workload, pods: list[Pod]) -> Pending:

@@ -1,5 +1,6 @@
 """Gives a plain summary and a fix for each reason to wait. The controller's message has the details."""
 
+from gpuslice.api.names import PREEMPTIBLE
 from gpuslice.commands.diagnosis.no_fit import NoFitCause
 from gpuslice.commands.why.answer import Answer, State
 from gpuslice.scheduling.outcomes import InvalidReason
@@ -72,8 +73,21 @@ _SUMMARY_AND_FIX: dict[str, tuple[str, str]] = {
         "gpuslice.dev/runtime, or give any pod activeDeadlineSeconds.",
     ),
     Reason.MAKING_ROOM: (
-        "other pods are leaving, or will be evicted, to make room for it",
-        "Wait for them to end.",
+        "other pods are leaving, or will be evicted or suspended, to make room for it",
+        "Wait for them to go.",
+    ),
+    Reason.ONLY_LENT_ROOM: (
+        "the only free room is lent by suspended slices, and it could not give that back",
+        f'Wait for other room, or remove {PREEMPTIBLE}: "false" from the pod. It may then be suspended or '
+        "evicted when those slices wake.",
+    ),
+    Reason.OVERSUBSCRIBED: (
+        "its queue's slices already have all that its oversubscription allows on their GPUs",
+        "Wait for one to end, or ask for a smaller slice. An admin can raise idle.oversubscription.",
+    ),
+    Reason.WAITING_FOR_TURN: (
+        "it takes turns with others of its queue, and all of them are busy",
+        "Wait. It starts when one falls idle, or has run for the queue's idle.turn.",
     ),
     Reason.EVICTION_BLOCKED: (
         "the pods that must make room for it cannot be evicted yet",

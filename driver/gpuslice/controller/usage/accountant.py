@@ -76,7 +76,7 @@ class Accountant:
         namespaces = informers.namespaces.objects
         self._store, self._archive = LedgerStore(client), Archive(client, namespaces)
         self._poller = Poller(informers.pods.objects, namespace, config.plugin_port, feed.now)
-        self.publisher = UsagePublisher(client, namespaces, cache.usage, queue, feed.charges, config.prices)
+        self.publisher = UsagePublisher(client, namespaces, cache, queue, feed.charges, config.prices)
         self.past_use = PastUseKeeper(cache, queue)
         self._ledger: Ledger | None = None
         self._open: dict[int, Rows] = {}  # By the start of the hour.

@@ -27,10 +27,11 @@ from gpuslice.kube.clock import timestamp
 from gpuslice.kube.errors import ApiError
 from gpuslice.kube.kinds import Kind
 from gpuslice.kube.usage_kinds import USAGES
+from gpuslice.scheduling.cache.cache import Cache
 from gpuslice.scheduling.queue.queue import Queue
+from gpuslice.scheduling.quota.in_force import policies_of
 from gpuslice.scheduling.quota.standing import Standings
 from gpuslice.scheduling.quota.tree import UNQUEUED, in_gpus
-from gpuslice.scheduling.quota.usage import UsageTracker
 
 log = logging.getLogger(__name__)
 
@@ -57,12 +58,13 @@ class UsagePublisher:
         self,
         client: Client,
         namespaces: Mapping[str, Namespace],
-        usage: UsageTracker,
+        cache: Cache,
         pending: Queue,
         charges: Charges,
         prices: tuple[Price, ...],
     ) -> None:
-        self._client, self._namespaces, self._usage = client, namespaces, usage
+        self._client, self._namespaces, self._usage = client, namespaces, cache.usage
+        self._cache = cache
         self._pending, self._charges, self._prices = pending, charges, prices
         self._slices: Mapping[str, Sequence[HeldSlice]] = {}
         self._pages: Mapping[str, Sequence[Page]] | None = None
@@ -138,6 +140,13 @@ class UsagePublisher:
             elif own := tree.own.get(workload.queue):
                 waiting.update({quota.name for quota in own.lineage()})
             yield
+        suspended = Counter[str]()
+        for claim in list(self._cache.slices.suspended.values()):
+            if (holder := self._cache.workloads.of_claim(claim)) and (
+                own := tree.own.get(holder.charged.queue)
+            ):
+                suspended.update({quota.name for quota in own.lineage()})
+            yield
         summaries: dict[str, QueueSummary] = {}
         order = Standings(self._usage, {each.queue for each in pending})
         standings = {}
@@ -147,7 +156,9 @@ class UsagePublisher:
             gpus = in_gpus(self._charges.gpus.get(name, 0))
             allowed = self._usage.tree.queues_for(name, namespace.metadata.labels)[:_MAX_QUEUES]
             summaries |= {
-                each: self._summary(each, waiting[each], order) for each in allowed if each not in summaries
+                each: self._summary(each, waiting[each], suspended[each], order)
+                for each in allowed
+                if each not in summaries
             }
             queues = tuple(map(summaries.__getitem__, allowed))
             standings[name] = _Standing(
@@ -156,7 +167,7 @@ class UsagePublisher:
             yield
         return standings
 
-    def _summary(self, name: str, waiting: int, order: Standings) -> QueueSummary:
+    def _summary(self, name: str, waiting: int, suspended: int, order: Standings) -> QueueSummary:
         tree = self._usage.tree
         quota, spec = tree.whole[name], tree.specs[name]
         used = self._usage.used[quota]
@@ -174,6 +185,8 @@ class UsagePublisher:
             standing=order.of(quota),
             budget=order.budget_of(quota),
             max_run_time=limit.text if (limit := tree.max_run_times.get(name)) else "",
+            policies=policies_of(tree, name),
+            suspended=suspended,
         )
 
     async def _write(self, namespace: str, standing: _Standing) -> None:

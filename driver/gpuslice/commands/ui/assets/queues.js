@@ -18,7 +18,7 @@ function head() {
 }
 
 function body(found) {
-  return [notes(found.notes), found.queues && tree(found), waiting(found), found.queues && overTime(found)];
+  return [notes(found.notes), found.queues && tree(found), waiting(found), found.queues && [overTime(found), policies(found)]];
 }
 
 function tree({ queues, unqueued }) {
@@ -60,6 +60,19 @@ function overTime({ queues }) {
   ]);
   const columns = ["Queue", ">Past borrowing", ">Score", ">Turn", "Why", "Budget", ">Maximum run time"];
   return card("Turns and budgets", "Idle GPUs go first to the least score", table(columns, rows));
+}
+
+function policies({ queues }) {
+  const rows = queues
+    .filter((each) => each.policies || each.suspended)
+    .map(({ name, suspended, whenIdle, whenReclaimed }) => [
+      named({ name, depth: 0, models: [] }),
+      whenIdle ? sentence(whenIdle) : faint("nothing happens"),
+      sentence(whenReclaimed),
+      suspended ? link(addressOf("", { queue: name, show: "suspended" }), badge(whole(suspended), "calm")) : whole(suspended),
+    ]);
+  const columns = ["Queue", "When idle", "When reclaimed", ">Suspended claims"];
+  return rows.length > 0 && card("Suspension", "A suspended slice costs its queue nothing", table(columns, rows));
 }
 
 function spending({ gpuHours, spentGpuHours, period, renews, exhausted }) {

@@ -60,6 +60,8 @@ export function totals({ total, priced }) {
     tile("Held", number(total.heldGpuHours), "GPU hours", remark(`${number(total.borrowedGpuHours)} of them borrowed`)),
     tile("Used", number(total.usedGpuHours), "GPU hours", share(total.usedGpuHours)),
     tile("Wasted", number(total.idleGpuHours), "GPU hours idle", share(total.idleGpuHours)),
+    total.savedGpuHours > 0 &&
+      tile("Saved", number(total.savedGpuHours), "GPU hours", remark(`By suspension${priced ? `, worth ${number(total.savedCost)}` : ""}`)),
     total.waitedSeconds != null && tile("Waited", age(total.waitedSeconds), "by all pods", remark(count(total.evictions, "eviction"))),
     priced && tile("Cost", number(total.cost), "", remark("Held hours at today's prices")),
   );
@@ -80,6 +82,7 @@ function split(row, scale) {
 
 function rows(usage, title) {
   const columns = [title, "Share", ">Held", ">Borrowed", ">Used", ">Idle", ">Not measured", ">Peak memory", ">Waited", ">Evictions"];
+  const extras = [usage.total.savedGpuHours > 0 && [">Saved", "savedGpuHours"], usage.priced && [">Cost", "cost"]].filter(Boolean);
   const cells = usage.rows.map((row) => [
     named(row.name, usage.by, usage.namespace),
     split(row, usage.rows[0].heldGpuHours),
@@ -87,11 +90,11 @@ function rows(usage, title) {
     size(row.peakMemoryBytes),
     age(row.waitedSeconds),
     whole(row.evictions),
-    ...(usage.priced ? [number(row.cost)] : []),
+    ...extras.map(([, key]) => number(row[key])),
   ]);
   const more = usage.allRows > cells.length && h("p.more.faint", `The CSV has all ${whole(usage.allRows)} rows.`);
   const key = legend(USE.map(([text, tone]) => [tone, text]));
-  return card(`GPU hours by ${title}`, key, table(usage.priced ? [...columns, ">Cost"] : columns, cells), more);
+  return card(`GPU hours by ${title}`, key, table([...columns, ...extras.map(([name]) => name)], cells), more);
 }
 
 function mostIdle({ mostIdle, namespace }) {
