@@ -33,7 +33,7 @@ def why(status, subject: Pod | None = None, **facts):
     [
         (suspended(), "SliceSuspended", True, "suspended for 10m, because it made no CUDA call"),
         (suspended(host_memory=3 << 30), "SliceSuspended", True, "in 3Gi of the pod's memory"),
-        (suspended("Reclaimed"), "SliceSuspended", True, "resumes once its room is free"),
+        (suspended("Reclaimed"), "SliceSuspended", True, "only once its room is free"),
         (suspended("Held"), "SliceSuspended", True, "`gpuslice resume p -n n`"),
         (
             suspended("Held", waiting_since=NOW - 9, said="Held"),
@@ -49,6 +49,7 @@ def why(status, subject: Pod | None = None, **facts):
             "evictAfter",
         ),
         (suspended(waiting_since=NOW - 50), "ResumeWaiting", False, "has not answered"),
+        (grant_status(grant={"borrows": True}), "Running", True, "in the room of a suspended slice"),
         (grant_status("Idle"), "Suspending", True, "is being suspended"),
         (
             grant_status(before="Idle", suspended=True, waiting_since=NOW - 1),

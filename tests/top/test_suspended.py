@@ -37,6 +37,7 @@ def test_a_teams_own_totals_leave_out_what_is_suspended():
 @pytest.mark.parametrize(
     ("status", "remark"),
     [
+        (grant_status(grant={"borrows": True}), "lent room"),
         (grant_status("Idle"), "suspend…"),
         (grant_status(before="Idle", suspended=True), "resuming"),
         (grant_status("Idle", answer="NotIdle"), "%"),

@@ -52,6 +52,10 @@ def is_suspended(state: SuspensionState | None) -> bool:
     return state is not None and state.phase == "suspended"
 
 
+def is_in_lent_room(status: GrantStatus | None) -> bool:
+    return status is not None and status.grant.borrows and not status.suspended
+
+
 def obstacle_of(status: GrantStatus | None) -> str:
     return status.grant.activity.obstacle if status and status.grant.activity else ""
 

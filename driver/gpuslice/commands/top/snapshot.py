@@ -21,6 +21,7 @@ from gpuslice.api.usage import NodeUsage, SliceUsage, Usage
 from gpuslice.commands.diagnosis.own_usage import charged_device
 from gpuslice.commands.diagnosis.suspension import (
     SuspensionState,
+    is_in_lent_room,
     is_suspended,
     obstacle_of,
     suspension_state,
@@ -57,8 +58,7 @@ class Slice(_Shown, frozen=True, kw_only=True):
     suspension: SuspensionState | None = None
     obstacle: str = ""
     """Why it cannot be suspended, if its node has been asked."""
-    in_lent_room: bool | None = None
-    """None if the user may not see the GPU's other claims."""
+    in_lent_room: bool = False
 
     @property
     def is_suspended(self) -> bool:
@@ -221,6 +221,7 @@ def _slice(claim: ResourceClaim, result: Result, size: int | None, use: Usage) -
         idle_seconds=use.idle_seconds,
         suspension=suspension,
         obstacle=obstacle_of(grant_status),
+        in_lent_room=is_in_lent_room(grant_status),
     )
 
 

@@ -15,7 +15,7 @@ from gpuslice.api.resource import Allocation, Device, ResourceClaim, Result
 from gpuslice.api.share import resized, share_of
 from gpuslice.commands.diagnosis.outages import Outage
 from gpuslice.commands.diagnosis.own_usage import charged_device
-from gpuslice.commands.diagnosis.suspension import obstacle_of, suspension_state
+from gpuslice.commands.diagnosis.suspension import is_in_lent_room, obstacle_of, suspension_state
 from gpuslice.commands.diagnosis.words import join_names, pluralize
 from gpuslice.commands.why.answer import AllocatedDevice, Answer, State
 from gpuslice.commands.why.facts import PodFacts
@@ -163,6 +163,7 @@ def _allocated_device(
         product=(product and product.string) or (charged.product if charged else ""),
         suspension=suspension_state(grant_status),
         obstacle=obstacle_of(grant_status),
+        in_lent_room=is_in_lent_room(grant_status),
     )
     if not (device or charged or result.share_id):
         return allocated

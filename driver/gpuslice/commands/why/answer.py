@@ -31,8 +31,7 @@ class AllocatedDevice(msgspec.Struct, frozen=True, kw_only=True, rename="camel")
     suspension: SuspensionState | None = None
     obstacle: str = ""
     """Why it cannot be suspended, if its node has been asked."""
-    in_lent_room: bool | None = None
-    """None if the user may not see the GPU's other claims."""
+    in_lent_room: bool = False
 
 
 class QueueFigures(msgspec.Struct, frozen=True):

@@ -92,7 +92,11 @@ def _explain(answer: Answer, status: GrantStatus, state: SuspensionState, facts:
             fix=f"It stays so until {resume}.",
         )
     if waited is None and delay is None:
-        when = "Its next CUDA call wakes it" if state.keeps_room else "It resumes once its room is free"
+        when = (
+            "Its next CUDA call wakes it"
+            if state.keeps_room
+            else "A CUDA call wakes it only once its room is free"
+        )
         return replace(answer, reason=Reason.SUSPENDED, summary=summary, message=f"{kept} {when}.")
     said = delay or refusal_to_resume(status)
     return replace(
