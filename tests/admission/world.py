@@ -270,7 +270,7 @@ class World:
         for pod, host, claims in (each for job in self.jobs.values() for each in job.placed):
             self.cache.workloads.set_pod(latest[pod.metadata.uid][0], host)
             for each in claims:
-                self.cache.workloads.set_claim(each)
+                self.cache.set_claim(each)
         self._catch_up()
         for workload in queue.pending():
             self.queue.add(self.cache.describe_again(workload))

@@ -35,6 +35,7 @@ _MIN_MOVE_SECONDS = 30
 _MOVE_INTERVAL_SECONDS = 0.1
 # On a busy cluster, what is short changes all the time. After a few messages, new ones are rate limited.
 _REWORDING_BURST, _REWORDING_INTERVAL_SECONDS = 4, 60.0
+_NEEDS_MORE_NODES = (Reason.NO_FIT, Reason.ONLY_LENT_ROOM, Reason.OVERSUBSCRIBED)
 
 
 class _Report(NamedTuple):
@@ -120,7 +121,7 @@ class PodStatusWriter:
         condition = {
             "type": "PodScheduled",
             "status": "False",
-            "reason": "Unschedulable" if status.reason == Reason.NO_FIT else "SchedulingGated",
+            "reason": "Unschedulable" if status.reason in _NEEDS_MORE_NODES else "SchedulingGated",
             "message": MESSAGE_PREFIX + status.message[:_MAX_MESSAGE_LENGTH],
         }
         annotations = {

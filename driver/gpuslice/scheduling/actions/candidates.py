@@ -1,7 +1,7 @@
 """Finds whom a workload may evict, on what grounds, and from when."""
 
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import IntEnum, auto
 from itertools import takewhile
 
@@ -29,6 +29,8 @@ class Grounds(IntEnum):
     LOWER_PRIORITY = auto()
     BORROWED_BESIDE_LOWER = auto()
     """The victim is borrowed, and only lower priorities or elastic members fill the workload's guarantee."""
+    SUSPENDED = auto()
+    """The victim would be borrowed if it ran. Its GPUs are free already, so its CPU or memory is needed."""
     SAME_AS_BORROWED = auto()
     """The victim is covered only for its age. Borrowed work of its priority is covered in its place."""
 
@@ -105,7 +107,7 @@ class EvictionCandidates:
 
     def is_borrower(self, victim: AdmittedWorkload) -> bool:
         """Returns whether the victim has GPUs in another queue. Only then is its grace period ever cut."""
-        return bool(victim.charged.usage) and victim.charged.queue != self.workload.queue
+        return bool(victim.charged.in_full) and victim.charged.queue != self.workload.queue
 
     def is_too_slow(self, terminating: AdmittedWorkload) -> bool:
         """Returns whether a terminating workload's grace period would outlast the longest that is allowed."""
@@ -155,6 +157,9 @@ def find_candidates(
             _add_borrowers(found, grounds, queue, borrowed)
             found.by_grounds.setdefault(grounds, []).extend(again)  # Now whatever the shares.
             found.owed_beside_lower.add(queue)
+    found.add(
+        Grounds.SUSPENDED, (e for e in cache.rights.reclaimable(own_queue, usage) if not e.charged.usage)
+    )
     for queue in owed:
         if borrowed := order.of(queue).borrowed:
             highest = max(each.priority for each in borrowed)
@@ -167,6 +172,11 @@ def find_candidates(
         each
         for each in cache.workloads.terminating.values()
         if (each.gone_by or 0) > now and (not found.is_too_slow(each) or _could_have_evicted(found, each))
+    ]
+    found.terminating += [  # Only their GPUs come free.
+        replace(each, running=replace(each.running, pods=()))
+        for each in cache.workloads.suspending.values()
+        if each.gone_by is None
     ]
     return found
 
@@ -201,9 +211,13 @@ def _add_borrowers(
     found: EvictionCandidates, grounds: Grounds, queue: str, borrowers: Sequence[AdmittedWorkload]
 ) -> None:
     min_run_time = found.cache.usage.tree.own[queue].min_run_time_or(found.cache.config.min_run_time)
+    state = found.cache.slices.state if found.cache.usage.tree.reclaim_of(queue).suspends else None
     for each in borrowers:
-        if each.started + min_run_time > found.now and found.grounds(each.key) is None:
-            found.too_young[each.key] = each.started + min_run_time
+        started = each.started
+        if state:  # One that has had its room back begins again, so that it does not only copy its state.
+            started = max([started, *(state(claim.key).owned_since for claim in each.running.claims)])
+        if started + min_run_time > found.now and found.grounds(each.key) is None:
+            found.too_young[each.key] = started + min_run_time
     found.add(grounds, borrowers)
 
 
@@ -218,10 +232,10 @@ def _add_lower_priority(found: EvictionCandidates) -> None:
         )
         others = [each for each in lower if not (each.is_daemon or each.running.key in own)]
         if queue == workload.queue:
-            found.add(Grounds.LOWER_PRIORITY, [each for each in others if each.charged.usage])
+            found.add(Grounds.LOWER_PRIORITY, [each for each in others if each.charged.in_full])
         # There may be thousands with no GPU, and no other grounds apply to them, so they are only listed.
         has_gpus = admitted.elastic_gangs if queue != workload.queue else ()  # Though its minimum has none.
-        if plain := [each for each in others if not (each.charged.usage or each.running.key in has_gpus)]:
+        if plain := [each for each in others if not (each.charged.in_full or each.running.key in has_gpus)]:
             found.by_grounds.setdefault(Grounds.LOWER_PRIORITY, []).extend(plain)
 
 

@@ -23,7 +23,7 @@ from gpuslice.scheduling.cache.movable import Movable
 from gpuslice.scheduling.cache.moves import REST_SECONDS, gpus_of, plan_of, replica_of
 from gpuslice.scheduling.cache.reservations import REFUSAL_SECONDS
 from gpuslice.scheduling.cluster.labels import Mask
-from gpuslice.scheduling.cluster.transaction import RunningWorkload
+from gpuslice.scheduling.cluster.transaction import RunningWorkload, lending
 from gpuslice.scheduling.decision import Admit, Attempt, Preempt, Reservation, Wait, plans_of
 from gpuslice.scheduling.gang.place import place_gang
 from gpuslice.scheduling.preemption.plan import Plan, reserving
@@ -149,7 +149,8 @@ def take_place(cache: Cache, attempt: Attempt) -> Admit | Wait:
     workload, now = attempt.workload, attempt.now
     places = cache.moves.places_for(workload)
     for place in places:
-        with cache.reservations.except_for(workload.key, place.owner) as kept:
+        opened = cache.rights.making_way_for([place])
+        with cache.reservations.except_for(workload.key, place.owner) as kept, lending(cache.cluster, opened):
             if found := _in_place(WorkloadFit(cache, workload, kept), place):
                 return Admit(with_receipts(cache.costs, cache.usage.tree, workload, found))
     awaited = {each.key for place in places for each in plan_of(place).waits_for}

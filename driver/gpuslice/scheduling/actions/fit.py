@@ -72,6 +72,7 @@ class WorkloadFit:
         self._usage = cache.usage
         self._reserved_gpus: Mask | None = None
         self._to_be_replaced = {} if workload.preemptible else cache.replicas.to_be_replaced(workload)
+        self._waking = cache.rights.waiting_ahead_of(workload, cache.reservations)
         self._with_foreign = any(
             not claim.status.allocation for each in workload.members for claim in each.foreign_claims
         )
@@ -229,6 +230,8 @@ class WorkloadFit:
         if excesses:
             fix = _NO_SURGE if self.cache.replicas.is_rolling_out(self.workload) else _WAIT_FOR_QUOTA
             return Status(Reason.OVER_QUOTA, f"{excesses[0]}: {fix}", Code.NO_QUOTA)
+        if self._waking and (excess := self._usage.excess_beside(queue, usage, self._waking)):
+            return Status(Reason.OVER_QUOTA, f"{excess}, but suspended slices that wait to resume go first")
         return None
 
     def _within_quota(self) -> Placements | Status:

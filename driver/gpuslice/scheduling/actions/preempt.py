@@ -211,7 +211,7 @@ def _cause(candidates: EvictionCandidates, victim: AdmittedWorkload) -> Status:
             f"evicted: its GPUs were borrowed, and GPUQueue {workload.queue} borrows less for its weight"
         )
         return Status(Reason.FAIR_SHARING, message)
-    if victim.charged.usage and victim.charged.queue != workload.queue:
+    if victim.charged.in_full and victim.charged.queue != workload.queue:
         message = f"evicted: its GPUs were borrowed, and GPUQueue {workload.queue} is guaranteed them"
         if grounds is Grounds.SAME_AS_BORROWED:
             message = (

@@ -101,7 +101,7 @@ def only_reclaims(cache: Cache, workload: Workload, reservation: Reservation) ->
     for running in reservation.plan.waits_for if reservation.plan else ():
         if (admitted := cache.workloads.by_key.get(running.key)) is None:  # It is part of a gang's minimum.
             return False
-        if admitted.gone_by is None:
+        if admitted.gone_by is None and not admitted.suspending:
             queue = admitted.charged.queue
             if queue == workload.queue or admitted not in cache.eviction_order.of(queue).borrowed:
                 return False

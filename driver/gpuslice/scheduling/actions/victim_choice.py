@@ -10,7 +10,9 @@ from dataclasses import dataclass, field, replace
 from gpuslice.api.resource import Allocation
 from gpuslice.scheduling.actions.candidates import EvictionCandidates, Grounds
 from gpuslice.scheduling.actions.fit import WorkloadFit
+from gpuslice.scheduling.actions.suspend import can_be_suspended
 from gpuslice.scheduling.cache.elastic import ElasticGang
+from gpuslice.scheduling.cluster.resources import UNIT
 from gpuslice.scheduling.cluster.transaction import RunningWorkload
 from gpuslice.scheduling.gang.groups import GangRequest
 from gpuslice.scheduling.preemption.plan import Plan, reserving
@@ -19,6 +21,7 @@ from gpuslice.scheduling.quota.usage import of_model
 from gpuslice.scheduling.workload import AdmittedWorkload, Usage
 
 _GPUS_OF_A_PLAIN_POD = 0.001  # so that it is cheaper than any pod with a GPU, and its age still counts
+_MINUTES_LOST_BY_SUSPENSION = 0.1
 
 
 @dataclass(frozen=True, slots=True)
@@ -131,7 +134,8 @@ class VictimChoice:
         victims = [
             e
             for e in map(candidates.part_of, leaving)
-            if e.gone_by is None or (candidates.is_borrower(e) and candidates.is_too_slow(e))
+            if (e.gone_by is None and not e.suspending)
+            or (candidates.is_borrower(e) and candidates.is_too_slow(e))
         ]
         return Room(plan, self.fit.usage_of(plan.placements), leaving, victims)
 
@@ -170,8 +174,14 @@ class VictimChoice:
     def _work_lost(self, workload: AdmittedWorkload) -> float:
         """Returns GPU minutes, rounded up so that the count decides between workloads of like age."""
         minutes = max(math.ceil((self.candidates.now - workload.started) / 60), 1)
-        running = self.fit.cache.workloads.whole(workload).running
-        return max(running.gpus, _GPUS_OF_A_PLAIN_POD * len(running.pods)) * minutes
+        cache, now = self.fit.cache, self.candidates.now
+        whole = cache.workloads.whole(workload)
+        running, gpus = whole.running, whole.running.gpus
+        if whole.charged.suspended:
+            gpus += sum(whole.charged.suspended.values()) / UNIT
+        elif gpus and can_be_suspended(cache, whole, self.fit.workload.queue, now):
+            return gpus * _MINUTES_LOST_BY_SUSPENSION
+        return max(gpus, _GPUS_OF_A_PLAIN_POD * len(running.pods)) * minutes
 
     def _would_evict_another(self, victim: AdmittedWorkload) -> bool:
         """Returns whether fair sharing would have a borrower of another queue evicted for its successor."""

@@ -32,6 +32,7 @@ from gpuslice.scheduling.cache.replicas import Replicas
 from gpuslice.scheduling.cache.reservations import Reservations
 from gpuslice.scheduling.cache.runs import RunReports
 from gpuslice.scheduling.cache.slices.ledger import SliceLedger
+from gpuslice.scheduling.cache.slices.rights import RoomRights
 from gpuslice.scheduling.cache.unmovable import UnmovableSlices
 from gpuslice.scheduling.cache.workloads import AdmittedWorkloads, Regrouping, WorkloadChange, name_of
 from gpuslice.scheduling.cluster.cluster import Cluster
@@ -79,6 +80,9 @@ class Cache:
         self.movable = MovableWorkloads(config, self.budgets)
         self.moves = Moves(self.reservations)
         self.slices = SliceLedger(self.cluster, self.costs, self.usage, self.workloads, self.reservations)
+        self.rights = RoomRights(
+            self.slices, self.cluster.devices, self.workloads, self.usage, self.eviction_order
+        )
         self.describe = WorkloadDescriber(
             self.costs, self.usage, self.reservations, self.replacements, self.moves
         ).describe
@@ -135,6 +139,7 @@ class Cache:
         self.unmovable.quotas_changed(self.workloads.by_key.values())
         self.workloads.quotas_changed()
         self.eviction_order.quotas_changed()
+        self.rights.quotas_changed()
         self.notify(ClusterEvent.INVENTORY_CHANGED)
 
     def set_past(self, past: Past) -> None:
@@ -338,6 +343,7 @@ class Cache:
         old, new, _ = change
         for each in filter(None, (old, new)):
             self.eviction_order.workload_changed(each)
+            self.rights.workload_changed(each)
         self.slices.workload_changed(old, new)
         states = (self.slices.state(claim.key) for claim in either.running.claims)
         is_running = not any(each.suspension or each.suspending for each in states)

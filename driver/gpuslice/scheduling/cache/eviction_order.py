@@ -88,14 +88,14 @@ class EvictionOrder:
         `preemptible: "false"` holds only as far as the guarantee goes, since that may have been lowered.
         """
         tree, used, every = self._usage.tree, dict[str, int](), []
-        quota, protected = tree.own[queue], dict[str, int]()
+        quota = tree.own[queue]
         for each in sorted(self._workloads.by_queue.get(queue, ()), key=attrgetter("started")):
             if each.gone_by is not None or each.elastic or each.suspending:
                 continue
             if not each.charged.preemptible:
-                more = plus(protected, each.charged.in_full)
+                more = plus(used, each.charged.in_full)
                 if not tree.specs or not quota.borrowed(more):
-                    protected, used = more, plus(used, each.charged.usage)
+                    used = more
                     continue
             every.append(each)
         every.reverse()

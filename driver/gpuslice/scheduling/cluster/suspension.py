@@ -49,6 +49,11 @@ class ClaimState:
         return self.keeps_right or self.wants_room
 
     @property
+    def is_lent(self) -> bool:
+        """Returns whether it keeps its right to room that others may use meanwhile."""
+        return self.suspension is not None and self.keeps_right and not self.wants_room
+
+    @property
     def is_leaving(self) -> bool:
         """Returns whether it is being suspended, and will then have no right to its room."""
         return self.suspending is not None and not self.suspending.cause.keeps_right

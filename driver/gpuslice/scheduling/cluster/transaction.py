@@ -1,10 +1,12 @@
 """Tries changes on the cluster's cache and rolls them all back, so that a decision changes nothing."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Self
 
 from gpuslice.api.core import Pod
+from gpuslice.api.names import DRIVER
 from gpuslice.api.resource import ResourceClaim
 from gpuslice.scheduling.cluster.cluster import Cluster
 from gpuslice.scheduling.cluster.devices import DeviceShare
@@ -68,6 +70,20 @@ class Transaction:
 
     def restore(self, workloads: Iterable[RunningWorkload]) -> None:
         self.rollback(*uids_of(workloads))
+
+
+@contextmanager
+def lending(cluster: Cluster, claims: Iterable[ResourceClaim] | None = None) -> Iterator[None]:
+    """Makes the GPU room of these claims free within its block. None is all that is lent just now."""
+    lent = (uid for uid, state in cluster.suspended.items() if state.is_lent)
+    uids = list(lent if claims is None else (claim.metadata.uid for claim in claims))
+    if not uids:
+        yield
+        return
+    with Transaction(cluster) as transaction:
+        shares = cluster.devices.claim_shares
+        transaction.set_shares({uid: tuple(e for e in shares(uid) if e[0][0] != DRIVER) for uid in uids})
+        yield
 
 
 def uids_of(workloads: Iterable[RunningWorkload]) -> tuple[list[str], list[str]]:

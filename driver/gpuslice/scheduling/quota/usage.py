@@ -81,6 +81,8 @@ class UsageTracker:
         self._borrowing: set[str] = set()
         for (queue, preemptible, terminating), usage in self._totals.items():
             self._add_to_lineage(QueueUsage(queue, usage, preemptible, terminating), 1)
+        for queue, usage in self._protected_suspended.items():
+            self._add_to_lineage(QueueUsage(queue, usage, False), 1, is_used=False)
 
     def set_past(self, past: Past) -> bool:
         """Returns whether the past has changed by enough for pending workloads to be tried again."""
@@ -129,7 +131,10 @@ class UsageTracker:
             return self.queue_of(namespace, "")
 
     def add(self, charged: QueueUsage, times: int = 1) -> None:
-        """Counts a workload or, with `times` of -1, stops counting it. Its queue need not exist."""
+        """Counts a workload or, with `times` of -1, stops counting it. Its queue need not exist.
+
+        Protected work keeps its part of the guarantee while it is suspended, since nobody can take its room.
+        """
         if charged.usage:
             key = charged.queue, charged.preemptible, charged.terminating
             if any((total := plus(self._totals.pop(key, {}), charged.usage, times)).values()):
@@ -139,6 +144,7 @@ class UsageTracker:
             total = plus(self._protected_suspended.pop(charged.queue, {}), charged.suspended, times)
             if any(total.values()):
                 self._protected_suspended[charged.queue] = total
+            self._add_to_lineage(QueueUsage(charged.queue, charged.suspended, False), times, is_used=False)
 
     def reserve(self, charged: QueueUsage, times: int = 1) -> None:
         """Counts, like `add`, a workload that has yet to start. No other is evicted for what that borrows."""
@@ -162,13 +168,9 @@ class UsageTracker:
         return _covers(own, plus(self._staying[own], without, -1) if without else self._staying[own], usage)
 
     def covers_protected(self, queue: str, usage: Usage, leaving: Usage | None = None) -> bool:
-        """Returns whether the guarantee holds this usage beside the protected work that is not `leaving`.
-
-        Suspended work counts here, or a queue could have any amount that nobody can reclaim.
-        """
+        """Returns whether the guarantee holds this usage beside the protected work that is not `leaving`."""
         own = self.tree.own[queue]
-        protected = plus(self._protected[own], self._protected_suspended.get(queue, {}))
-        return not self.tree.specs or _covers(own, plus(protected, leaving or {}, -1), usage)
+        return not self.tree.specs or _covers(own, plus(self._protected[own], leaving or {}, -1), usage)
 
     def may_reclaim(self, queue: str, usage: Usage) -> bool:
         """Returns whether the queue's own guarantee covers this usage, or that of a queue above it."""
@@ -185,6 +187,22 @@ class UsageTracker:
 
     def borrows(self, queue: str) -> bool:
         return queue in self._borrowing
+
+    def borrowed_with(self, queue: str, more: Usage) -> int:
+        """Returns how much the queue's own running work would borrow with this on top."""
+        own = self.tree.own[queue]
+        return own.borrowed(plus(self._running(own), more))
+
+    def excess_beside(self, queue: str, usage: Usage, others: Collection[QueueUsage]) -> Excess | None:
+        """Returns a limit that this usage would break if these others were charged too."""
+        for quota in self.tree.own[queue].lineage():
+            under = [each for each in others if quota in self.tree.own[each.queue].lineage()]
+            for model, limit in quota.limits.items():
+                used = of_model(self.used[quota], model)
+                more = sum(of_model(each.usage, model) for each in under)
+                if (asked := of_model(usage, model)) and used + more + asked > limit:
+                    return Excess(quota, model, used, asked, limit)
+        return None
 
     def is_below_guarantee(self, quota: Quota) -> bool:
         return not self._share(quota)[0]
@@ -304,11 +322,12 @@ class UsageTracker:
             self._allowed[namespace] = self.tree.queues_for(namespace, labels) if self.tree.specs else None
         return self._allowed[namespace]
 
-    def _add_to_lineage(self, charged: QueueUsage, times: int) -> None:
+    def _add_to_lineage(self, charged: QueueUsage, times: int, *, is_used: bool = True) -> None:
         if (own := self.tree.own.get(charged.queue)) is None:
             return
         for quota in own.lineage():
-            self.used[quota] = plus(self.used[quota], charged.usage, times)
+            if is_used:
+                self.used[quota] = plus(self.used[quota], charged.usage, times)
             if not charged.terminating:
                 self._staying[quota] = plus(self._staying[quota], charged.usage, times)
                 self._shares.pop(quota, None)

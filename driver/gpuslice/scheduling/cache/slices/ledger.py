@@ -46,6 +46,8 @@ class SliceLedger:
         self.waiting: dict[str, None] = {}
         """The suspended claims that wait to resume."""
         self.suspended_on: dict[DeviceId, dict[str, None]] = {}
+        self.unread_gpus: set[DeviceId] = set()
+        """Those of the GPUs in `suspended_on` that have changed since `RoomRights` took them from here."""
         self.asked: dict[str, Suspend] = {}
         """The suspensions that were decided for pending workloads, until the watch shows their grants."""
         self._cluster, self._costs, self._usage = cluster, costs, usage
@@ -105,6 +107,7 @@ class SliceLedger:
     def forget_gpus(self) -> None:
         """Notes that the devices or the queues have changed."""
         self._gpus.clear()
+        self.unread_gpus.update(self.suspended_on)
 
     def report(self, changes: CacheChanges) -> None:
         if self._events or self._changed_gpus:
@@ -203,6 +206,7 @@ class SliceLedger:
             del self.suspended_on[device][key]
             if not self.suspended_on[device]:
                 del self.suspended_on[device]
+                self.unread_gpus.discard(device)
         self.waiting.pop(key, None)
         if state.suspension:
             self.suspended[key] = claim
@@ -216,6 +220,7 @@ class SliceLedger:
             self._gpus.pop(device, None)
             if device in self.suspended_on:
                 self._changed_gpus.add(device)
+                self.unread_gpus.add(device)
 
     def _total(self, device: DeviceId) -> Capacities:
         if entry := self._cluster.devices.entry(device):
