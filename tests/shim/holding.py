@@ -69,6 +69,9 @@ class Suspender:
     def await_call(self):
         eventually(lambda: self.page.waiting_since)
 
-    def resume(self):
+    def restore(self):
         self._do("Restore", "Unlock")
+
+    def resume(self):
+        self.restore()
         self.page.set_hold(0)

@@ -28,9 +28,9 @@ EXCUSED = {
 }
 COPY_ENGINES = re.compile(r"cuMemcpy.*(Hto|toH|Peer)")
 # With 32-bit pointers, and a slice refuses to allocate any.
-ANCIENT = re.compile(r"cuMem(set|cpy|Free)")
+ANCIENT = re.compile(r"cuMem(set|cpy|Free)|cuModuleGetGlobal")
 NEEDS_NO_GPU = re.compile(r"cu(GetError|DriverGetVersion|CheckpointProcessGet)")
-IN_OTHER_HEADERS = re.compile(r"cu\w*(GL|Egl|VDPAU|Profiler)")
+IN_OTHER_HEADERS = re.compile(r"cu\w*(GL|Egl|VDPAU|Profiler)|ncclComm")
 
 
 def nvidias(name):

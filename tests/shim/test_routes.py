@@ -63,17 +63,6 @@ int cuMemAlloc_v2(void *made, unsigned long size) {
 """
 
 
-@pytest.fixture
-def build(tmp_path):
-    def build(source, name, *flags):
-        subprocess.run(
-            ["cc", "-xc", "-", "-xnone", "-o", tmp_path / name, *flags], input=source.encode(), check=True
-        )
-        return tmp_path / name
-
-    return build
-
-
 def output(code, environment):
     return subprocess.check_output([sys.executable, "-c", code], env=environment, text=True).split()
 

@@ -45,13 +45,14 @@ static void drop_reference(struct block *physical);
 
 static void discard(struct block *block) {
     if (block->backing) drop_reference(block->backing);
-    count_obstacles(block->obstacles, -1);
+    captures -= block->space == CAPTURE;
     if (block->managed) count_managed(block->gpu, -(int64_t)block->charge);
     /* Exported memory lives for as long as another process has it, and only NVML can tell when that ends. */
-    if (block->exported && block->gpu->in_nvml)
-        move_to_unseen(block->gpu, block->charge);
+    if (block->exported && block->gpu && block->gpu->in_nvml)
+        leave_to_importers(block->gpu, block->charge);
     else
         refund(block->gpu, block->charge);
+    if (!block->exported || (block->gpu && block->gpu->in_nvml)) count_obstacles(block->obstacles, -1);
     free(block);
 }
 
@@ -64,6 +65,7 @@ static void drop_reference(struct block *physical) {
 /* With no memory for the note, the charge stays until the process ends: wrong on the safe side. */
 static void list_copy(struct block block) {
     count_obstacles(block.obstacles, +1);
+    captures += block.space == CAPTURE;
     struct block *copy = malloc(sizeof block);
     if (!copy) return;
     *copy = block;
@@ -86,7 +88,7 @@ struct block *take(enum space space, uint64_t key) {
 void settle(struct block *block, CUresult freed) {
     if (!block) return;
     LOCKED(&lock);
-    if (freed == CUDA_SUCCESS)
+    if (freed == CUDA_SUCCESS && (block->space != OBSTACLE || !--block->references))
         discard(block);
     else
         list(block);
@@ -110,13 +112,54 @@ void refer(struct block *physical, int change) {
     if (physical && change < 0) drop_reference(physical);
 }
 
-/* A mapping of someone else's memory is noted too, so that unmapping a range can step over it. */
+/* A mapping of memory that we do not know is noted too, so that unmapping a range can step over it. */
 void remember_mapping(struct block mapping, CUmemGenericAllocationHandle handle) {
     LOCKED(&lock);
     if (find(&mapping)) return;
     mapping.backing = find(&(struct block){.space = PHYSICAL, .key = handle});
     if (mapping.backing) mapping.backing->references++;
     list_copy(mapping);
+}
+
+static void add_obstacles(struct block *block, unsigned bits) {
+    count_obstacles(bits & ~block->obstacles, +1);
+    block->obstacles |= bits;
+}
+
+void remember_obstacle(struct block obstacle, bool opened) {
+    LOCKED(&lock);
+    struct block *known = find(&obstacle);
+    obstacle.references = 1;
+    if (!known) return list_copy(obstacle);
+    known->references += opened;
+    add_obstacles(known, obstacle.obstacles);
+}
+
+unsigned obstacles_of(uint64_t handle) {
+    if (!obstacles()) return 0;
+    LOCKED(&lock);
+    struct block *known = find(&(struct block){.space = OBSTACLE, .key = handle});
+    return known ? known->obstacles : 0;
+}
+
+/* Of memory that we do not know, we will not see the end. */
+void share(struct block *physical) {
+    LOCKED(&lock);
+    if (!physical) return count_obstacles(HAS_SHARED_HANDLES, +1);
+    physical->exported = true;
+    add_obstacles(physical, HAS_SHARED_HANDLES);
+}
+
+bool share_mapped(CUdeviceptr start, size_t size) {
+    LOCKED(&lock);
+    bool found = false;
+    for (struct block *block = all; block; block = block->next) {
+        if (block->space != MAPPING || !block->backing || block->key >= start + size || block->key + block->size <= start)
+            continue;
+        add_obstacles(block->backing, HAS_SHARED_HANDLES);
+        found = true;
+    }
+    return found;
 }
 
 void forget_owned_by(const void *owner) {

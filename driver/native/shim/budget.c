@@ -103,6 +103,10 @@ static void book_unseen(struct gpu *gpu, uint64_t bytes) {
     gpu->unseen = bytes;
     gpu->overdraft = less(gpu->overdraft, fewer);
     release(gpu, fewer);
+    if (gpu->has_importers && bytes <= gpu->unseen_unshared) {
+        gpu->has_importers = false;
+        count_obstacles(HAS_SHARED_HANDLES, -1);
+    }
     if (!more || take_if_room(gpu, more) == YES) return;
     take_anyway(gpu, more);
     *own_light(gpu->slices) |= MAY_EXCEED;
@@ -120,6 +124,23 @@ void drop_unseen(struct gpu *gpu, uint64_t bytes) {
 void move_to_unseen(struct gpu *gpu, uint64_t bytes) {
     LOCKED(&gpu->memory_lock);
     gpu->unseen += bytes;
+}
+
+/* Exported memory that we have released. It is an obstacle until the unseen bytes are back where they were. */
+void leave_to_importers(struct gpu *gpu, uint64_t bytes) {
+    LOCKED(&gpu->memory_lock);
+    if (!gpu->has_importers) {
+        gpu->unseen_unshared = gpu->unseen;
+        count_obstacles(HAS_SHARED_HANDLES, +1);
+    }
+    gpu->has_importers = true;
+    gpu->unseen += bytes;
+}
+
+/* Call before measuring, so that these bytes are not taken for the end of exported memory. */
+void note_unloaded(struct gpu *gpu, uint64_t bytes) {
+    LOCKED(&gpu->memory_lock);
+    gpu->unseen_unshared = less(gpu->unseen_unshared, bytes);
 }
 
 void count_managed(struct gpu *gpu, int64_t change) {

@@ -96,9 +96,10 @@ static void forget(struct context *context) {
         *place = context->next;
         epoch++;
     }
-    if (!context->gpu) return;
-    abandon_work(context);
+    if (context->gpu) abandon_work(context);
     forget_owned_by(context);
+    if (!context->gpu) return;
+    note_collectives(context, false);
     refund(context->gpu, context->cost);
     recount_pools(context->gpu);
     /* Its modules and stack went with it. With nothing left, NVML would not name this process at all. */

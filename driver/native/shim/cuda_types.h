@@ -34,6 +34,7 @@ HANDLE(CUarray);
 HANDLE(CUcontext);
 HANDLE(CUdevResourceDesc);
 HANDLE(CUevent);
+HANDLE(CUexternalMemory);
 HANDLE(CUexternalSemaphore);
 HANDLE(CUfunction);
 HANDLE(CUkernel);
@@ -55,11 +56,18 @@ UNREAD(CUdriverProcAddressQueryResult);
 UNREAD(CUexecAffinityParam);
 UNREAD(CUgraphEdgeData);
 UNREAD(CUmemcpyAttributes);
+UNREAD(CUDA_EXTERNAL_MEMORY_BUFFER_DESC);
+UNREAD(CUDA_EXTERNAL_MEMORY_HANDLE_DESC);
+UNREAD(CUDA_EXTERNAL_MEMORY_MIPMAPPED_ARRAY_DESC);
+UNREAD(CUDA_EXTERNAL_SEMAPHORE_HANDLE_DESC);
 UNREAD(CUDA_EXTERNAL_SEMAPHORE_WAIT_PARAMS);
 UNREAD(CUDA_GRAPH_INSTANTIATE_PARAMS);
 UNREAD(CUDA_MEMCPY3D_PEER);
 UNREAD(CUjit_option);
 UNREAD(CUlibraryOption);
+UNREAD(CUlogicalEndpointProp);
+UNREAD(CUmemPoolPtrExportData);
+UNREAD(CUmulticastObjectProp);
 UNREAD(CUstreamBatchMemOpParams);
 
 typedef void (*CUgraphRecaptureCallback)(void), (*CUhostFn)(void), (*CUstreamCallback)(void);
@@ -90,7 +98,19 @@ typedef enum { CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT = 5, CU_MEMPOOL_ATTR_USED_ME
 typedef enum { CU_MEM_LOCATION_TYPE_DEVICE = 1 } CUmemLocationType;
 typedef enum { CU_MEMORYTYPE_HOST = 1, CU_MEMORYTYPE_DEVICE = 2, CU_MEMORYTYPE_UNIFIED = 4 } CUmemorytype;
 typedef enum { CU_MEMCPY_OPERAND_TYPE_POINTER = 1 } CUmemcpy3DOperandType;
-typedef enum { CU_POINTER_ATTRIBUTE_MEMORY_TYPE = 2, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL = 9 } CUpointer_attribute;
+typedef enum { CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD = 1 } CUmemRangeHandleType;
+typedef enum { CU_LOGICAL_ENDPOINT_IPC_HANDLE_TYPE_NONE = 0 } CUlogicalEndpointIpcHandleType;
+typedef enum {
+    CU_POINTER_ATTRIBUTE_CONTEXT = 1,
+    CU_POINTER_ATTRIBUTE_MEMORY_TYPE = 2,
+    CU_POINTER_ATTRIBUTE_IS_MANAGED = 8,
+    CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL = 9,
+    CU_POINTER_ATTRIBUTE_RANGE_START_ADDR = 11,
+} CUpointer_attribute;
+
+typedef struct {
+    char reserved[64];
+} CUipcMemHandle, CUipcEventHandle;
 
 typedef struct {
     char bytes[16];

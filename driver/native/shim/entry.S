@@ -4,7 +4,7 @@
  * than any function takes. It calls, and does not jump, since a thread that has not returned is still using the GPU. */
 #include "entry.h"
 
-#define COPIED 128 /* Bytes. The longest signature so far has 64 on the stack. */
+#define COPIED 128 /* Bytes. The longest signature so far has half of that on the stack. */
 
 /* Adds a stub, and its `struct entry` at the same index. */
 .macro stub target, name

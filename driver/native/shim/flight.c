@@ -57,6 +57,7 @@ static CUresult prepare(struct launch *launch, struct context *context, struct j
     CUresult result = UNLOCKED(context, load_kernel(context, function, capturing, &launch->first));
     bool collective = UNLOCKED(context, is_collective(function));
     if (result != CUDA_SUCCESS) return result;
+    if (collective) UNLOCKED(context, (note_collectives(context, true), 0));
     launch->kernel = kernel_of(context, job);
     launch->kernel->collective = collective;
     if (!capturing) launch->kernel->loaded = epoch;

@@ -14,6 +14,8 @@
 #endif
 
 #define PIN(name) __asm__(".symver " #name "," #name "@" OLDEST_GLIBC)
+PIN(dladdr);
+PIN(dlclose);
 PIN(dlopen);
 PIN(dlvsym);
 PIN(pthread_create);

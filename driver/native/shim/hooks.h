@@ -53,6 +53,10 @@
     ONE(cuMemRelease, cuMemRelease, 10020, (CUmemGenericAllocationHandle))                                    \
     ONE(cuMemExportToShareableHandle, cuMemExportToShareableHandle, 10020,                                    \
         (void *, CUmemGenericAllocationHandle, CUmemAllocationHandleType, unsigned long long))                \
+    ONE(cuMemImportFromShareableHandle, cuMemImportFromShareableHandle, 10020,                                \
+        (CUmemGenericAllocationHandle *, void *, CUmemAllocationHandleType))                                  \
+    ONE(cuMulticastCreate, cuMulticastCreate, 12010,                                                          \
+        (CUmemGenericAllocationHandle *, const CUmulticastObjectProp *))                                      \
     ONE(cuMemRetainAllocationHandle, cuMemRetainAllocationHandle, 11000,                                      \
         (CUmemGenericAllocationHandle *, void *))                                                             \
     ONE(cuMemMap, cuMemMap, 10020,                                                                            \
@@ -106,6 +110,40 @@
     ONE(cuLibraryGetGlobal, cuLibraryGetGlobal, 12000, (CUdeviceptr *, size_t *, CUlibrary, const char *))    \
     ONE(cuKernelGetFunction, cuKernelGetFunction, 12000, (CUfunction *, CUkernel))                            \
     ONE(cuCtxSetLimit, cuCtxSetLimit, 3010, (CUlimit, size_t))                                                \
+    /* obstacles.c */                                                                                         \
+    ONE(cuIpcGetMemHandle, cuIpcGetMemHandle, 4010, (CUipcMemHandle *, CUdeviceptr))                          \
+    ONE(cuIpcOpenMemHandle, cuIpcOpenMemHandle, 4010, (CUdeviceptr *, CUipcMemHandle, unsigned))              \
+    ONE(cuIpcOpenMemHandle_v2, cuIpcOpenMemHandle, 11000, (CUdeviceptr *, CUipcMemHandle, unsigned))          \
+    ONE(cuIpcCloseMemHandle, cuIpcCloseMemHandle, 4010, (CUdeviceptr))                                        \
+    ONE(cuIpcGetEventHandle, cuIpcGetEventHandle, 4010, (CUipcEventHandle *, CUevent))                        \
+    ONE(cuIpcOpenEventHandle, cuIpcOpenEventHandle, 4010, (CUevent *, CUipcEventHandle))                      \
+    ONE(cuEventDestroy, cuEventDestroy, 2000, (CUevent))                                                      \
+    ONE(cuEventDestroy_v2, cuEventDestroy, 4000, (CUevent))                                                   \
+    ONE(cuMemGetHandleForAddressRange, cuMemGetHandleForAddressRange, 11070,                                  \
+        (void *, CUdeviceptr, size_t, CUmemRangeHandleType, unsigned long long))                              \
+    ONE(cuMemPoolExportToShareableHandle, cuMemPoolExportToShareableHandle, 11020,                            \
+        (void *, CUmemoryPool, CUmemAllocationHandleType, unsigned long long))                                \
+    ONE(cuMemPoolImportFromShareableHandle, cuMemPoolImportFromShareableHandle, 11020,                        \
+        (CUmemoryPool *, void *, CUmemAllocationHandleType, unsigned long long))                              \
+    ONE(cuMemPoolExportPointer, cuMemPoolExportPointer, 11020, (CUmemPoolPtrExportData *, CUdeviceptr))       \
+    ONE(cuMemPoolImportPointer, cuMemPoolImportPointer, 11020,                                                \
+        (CUdeviceptr *, CUmemoryPool, CUmemPoolPtrExportData *))                                              \
+    ONE(cuImportExternalMemory, cuImportExternalMemory, 10000,                                                \
+        (CUexternalMemory *, const CUDA_EXTERNAL_MEMORY_HANDLE_DESC *))                                       \
+    ONE(cuExternalMemoryGetMappedBuffer, cuExternalMemoryGetMappedBuffer, 10000,                              \
+        (CUdeviceptr *, CUexternalMemory, const CUDA_EXTERNAL_MEMORY_BUFFER_DESC *))                          \
+    ONE(cuExternalMemoryGetMappedMipmappedArray, cuExternalMemoryGetMappedMipmappedArray, 10000,              \
+        (CUmipmappedArray *, CUexternalMemory, const CUDA_EXTERNAL_MEMORY_MIPMAPPED_ARRAY_DESC *))            \
+    ONE(cuDestroyExternalMemory, cuDestroyExternalMemory, 10000, (CUexternalMemory))                          \
+    ONE(cuImportExternalSemaphore, cuImportExternalSemaphore, 10000,                                          \
+        (CUexternalSemaphore *, const CUDA_EXTERNAL_SEMAPHORE_HANDLE_DESC *))                                 \
+    ONE(cuDestroyExternalSemaphore, cuDestroyExternalSemaphore, 10000, (CUexternalSemaphore))                 \
+    ONE(cuLogicalEndpointCreate, cuLogicalEndpointCreate, 13030, (cuuint32_t, const CUlogicalEndpointProp *)) \
+    ONE(cuLogicalEndpointImport, cuLogicalEndpointImport, 13030,                                              \
+        (cuuint32_t, const void *, CUlogicalEndpointIpcHandleType))                                           \
+    ONE(cuLogicalEndpointDestroy, cuLogicalEndpointDestroy, 13030, (cuuint32_t))                              \
+    ONE(cuLibraryGetManaged, cuLibraryGetManaged, 12000, (CUdeviceptr *, size_t *, CUlibrary, const char *))  \
+    ONE(cuModuleGetGlobal_v2, cuModuleGetGlobal, 3020, (CUdeviceptr *, size_t *, CUmodule, const char *))     \
     /* report.c */                                                                                            \
     ONE(cuMemGetInfo, cuMemGetInfo, 2000, (unsigned *, unsigned *))                                           \
     ONE(cuMemGetInfo_v2, cuMemGetInfo, 3020, (size_t *, size_t *))                                            \
@@ -228,6 +266,9 @@ EXPORT nvmlReturn_t nvmlDeviceGetMemoryInfo_v2(nvmlDevice_t, nvmlMemory_v2_t *);
 
 /* The driver's own function of this name, or NULL if it has none or is not loaded. */
 void *driver_symbol(const char *symbol);
+
+/* A plugin may have a stand-in for each symbol that loads the driver at its first call. Ours have displaced those. */
+bool load_driver(void);
 
 #define REAL(symbol)                                                                                          \
     ({                                                                                                        \

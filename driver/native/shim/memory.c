@@ -39,7 +39,7 @@ static CUresult book(struct block *block, enum space space, uint64_t size) {
 #define FREE(space, key, release)                                                                             \
     ({                                                                                                        \
         struct block *block = take(space, (uint64_t)(key));                                                   \
-        CUresult result = release;                                                                            \
+        CUresult result = RELEASE(key, release);                                                              \
         settle(block, result);                                                                                \
         result;                                                                                               \
     })
@@ -49,8 +49,14 @@ CUresult cuMemAlloc_v2(CUdeviceptr *made, size_t size) {
 }
 
 /* Charged in full, since all of it may come to the device. */
+static CUresult allocate_managed(CUdeviceptr *made, size_t size, unsigned flags) {
+    ALLOCATE(POINTER, size, (block.managed = true, DRIVER(cuMemAllocManaged, made, size, flags)), *made);
+}
+
 CUresult cuMemAllocManaged(CUdeviceptr *made, size_t size, unsigned flags) {
-    ALLOCATE(POINTER, size, (block.managed = true, block.obstacles = HAS_MANAGED_MEMORY, DRIVER(cuMemAllocManaged, made, size, flags)), *made);
+    TRY(allocate_managed(made, size, flags));
+    add_to_context(*made, HAS_MANAGED_MEMORY, false);
+    return CUDA_SUCCESS;
 }
 
 /* The pitch is the driver's to choose. If it is wider than we guessed, the rest is booked afterwards. */

@@ -31,12 +31,12 @@ CUresult cuLibraryLoadFromFile(CUlibrary *made, const char *path, OPTION_PARAMET
 
 CUresult cuModuleUnload(CUmodule module) {
     module_epoch++;
-    return UNLOAD(DRIVER(cuModuleUnload, module));
+    return UNLOAD(RELEASE(module, DRIVER(cuModuleUnload, module)));
 }
 
 CUresult cuLibraryUnload(CUlibrary library) {
     module_epoch++;
-    return UNLOAD(DRIVER(cuLibraryUnload, library));
+    return UNLOAD(RELEASE(library, DRIVER(cuLibraryUnload, library)));
 }
 
 /* These load lazily what the program has a handle to already, so nothing can be given back. */
@@ -83,6 +83,7 @@ CUresult cuCtxSetLimit(CUlimit limit, size_t value) {
     if (value <= before) {
         module_epoch += value < before;
         TRY(DRIVER(cuCtxSetLimit, limit, value));
+        note_unloaded(gpu, growth(context, limit, value, before));
         if (!measure(gpu)) drop_unseen(gpu, growth(context, limit, value, before));
         return CUDA_SUCCESS;
     }

@@ -130,7 +130,8 @@ static CUresult after_allocating(struct pool *pool, CUresult result, CUdeviceptr
     pool->charge += more;
     recount(pool, false);
     if (result == CUDA_SUCCESS && size)
-        remember((struct block){.space = POINTER, .key = *made, .gpu = pool->gpu, .owner = pool, .size = size});
+        remember((struct block){.space = POINTER, .key = *made, .gpu = pool->gpu, .owner = pool, .size = size,
+                                .obstacles = obstacles_of((uint64_t)pool->handle)});
     return result;
 }
 
@@ -192,6 +193,7 @@ static CUresult note(CUmemoryPool handle, CUmemLocation location, CUmemAllocatio
     CUdevice device;
     struct gpu *gpu;
     TRY(gpu_at(location, &device, &gpu));
+    if (type == CU_MEM_ALLOCATION_TYPE_MANAGED) add_to_process((uint64_t)handle, HAS_MANAGED_MEMORY);
     if (gpu || type != CU_MEM_ALLOCATION_TYPE_MANAGED) find_or_add(handle, device, gpu);
     return CUDA_SUCCESS;
 }
@@ -245,10 +247,12 @@ static CUresult destroy(struct pool *pool) {
     return CUDA_SUCCESS;
 }
 
-CUresult cuMemPoolDestroy(CUmemoryPool handle) {
+static CUresult destroy_any(CUmemoryPool handle) {
     struct pool *pool = known_pool(handle);
     if (!pool) return DRIVER(cuMemPoolDestroy, handle);
     if (!pool->gpu) return destroy(pool);
     LOCKED(&pool->gpu->pools_lock);
     return destroy(pool);
 }
+
+CUresult cuMemPoolDestroy(CUmemoryPool handle) { return RELEASE(handle, destroy_any(handle)); }

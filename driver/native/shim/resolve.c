@@ -9,6 +9,7 @@
 
 #include "entry.h"
 #include "hooks.h"
+#include "nccl.h"
 
 struct hook {
     const char *symbol, *name;
@@ -76,11 +77,11 @@ void *driver_symbol(const char *symbol) {
     return hook ? unexported[hook - hooks] : address;
 }
 
-/* What the program would have been linked to without us. If that is out of our sight, it was the driver in a plugin's
- * scope, or a plugin's own stand-in that would have loaded the driver. */
+bool load_driver(void) { return exported("cuInit") || dlopen("libcuda.so.1", RTLD_LAZY); }
+
+/* What the program would have been linked to without us. A driver that a plugin has loaded is not in our scope. */
 void *next_definition(const char *symbol) {
-    void *next = real_dlsym()(RTLD_NEXT, symbol) ?: exported(symbol);
-    return next ?: dlopen("libcuda.so.1", RTLD_LAZY) ? exported(symbol) : NULL;
+    return real_dlsym()(RTLD_NEXT, symbol) ?: load_driver() ? exported(symbol) : NULL;
 }
 
 static bool is_stub(const void *address) {
@@ -121,9 +122,36 @@ static void *lookup_hooked(void *handle, const char *symbol) {
     return found && found == drivers ? ours : found;
 }
 
+static void *symbol_in(const char *path, int flags, const char *symbol) {
+    void *library = dlopen(path, RTLD_LAZY | flags), *found = library ? real_dlsym()(library, symbol) : NULL;
+    if (library && flags & RTLD_NOLOAD) dlclose(library);
+    return found;
+}
+
+static bool is_nccl_hook(const char *symbol, const void *address) {
+#define IS_THIS(hook, parameters) || address == hook || (symbol && !strcmp(symbol, #hook))
+    return false NCCL_HOOKS(IS_THIS);
+}
+
+/* A process may have several copies of NCCL, each in the scope of one plugin. */
+void *nccl_symbol(const char *symbol, void *caller) {
+    Dl_info from;
+    void *found = real_dlsym()(RTLD_NEXT, symbol);
+    if (!found && dladdr(caller, &from)) found = symbol_in(from.dli_fname, RTLD_NOLOAD, symbol);
+    return found && !is_nccl_hook(NULL, found) ? found : symbol_in("libnccl.so.2", 0, symbol);
+}
+
+/* A program that asks whether it has NCCL must not find our hook and think so. */
+static void *lookup_nccl(void *handle, const char *symbol) {
+    void *found = real_dlsym()(handle, symbol);
+    if (!is_nccl_hook(NULL, found) || symbol_in("libnccl.so.2", RTLD_NOLOAD, symbol)) return found;
+    return real_dlsym()(RTLD_NEXT, symbol);
+}
+
 __attribute__((used)) static lookup_function *route_dlsym(void *handle, const char *symbol) {
     if (handle == RTLD_NEXT) return real_dlsym();
     if (hook_for(symbol)) return lookup_hooked;
+    if (begins(symbol, "nccl") && is_nccl_hook(symbol, NULL)) return lookup_nccl;
     return is_cudas(symbol) && (is_exported_by_us(symbol) || exported(symbol)) ? lookup_unhooked : real_dlsym();
 }
 

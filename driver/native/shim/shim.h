@@ -1,7 +1,8 @@
 /* The shim's own state, and what its files offer each other.
  *
- * Locks are taken in this order: a GPU's primary_lock and its pools_lock; pools; contexts; blocks; a GPU's memory_lock;
- * hold_lock; a GPU's flight_lock. Only the first two are held across a call to the driver, and only one about that GPU. */
+ * Locks are taken in this order: a GPU's primary_lock and its pools_lock; pools; contexts; blocks or NCCL's ranks;
+ * a GPU's memory_lock; hold_lock; a GPU's flight_lock. Only the first two are held across a call to the driver, and
+ * only one about that GPU. */
 #pragma once
 #include <limits.h>
 #include <linux/futex.h>
@@ -50,11 +51,15 @@ struct gpu {
     _Atomic uint64_t unseen;    /* The part of it that no call named a size for: modules, stacks and graphs. */
     _Atomic uint64_t overdraft; /* The part of that which the slice had no room for, */
     uint64_t overdrawn_at;      /* and since when. */
+    bool has_importers;         /* Some of the unseen bytes may be memory that we exported and released, */
+    uint64_t unseen_unshared;   /* and so many are not. */
     _Atomic uint64_t managed;
     _Atomic bool in_nvml;         /* NVML has given a figure for this process. */
     uint64_t tended;              /* How much more we had booked than the audit found, when we last looked. */
     _Atomic unsigned loads;       /* Calls under way in which the driver may take memory by itself. */
     _Atomic uint64_t card_then;   /* The card's free memory plus our allocations, when we last measured. */
+
+    unsigned unexplained_collectives; /* Contexts that have them, under the lock of nccl.c. */
 
     pthread_mutex_t primary_lock;
     pthread_mutex_t pools_lock;
@@ -91,6 +96,7 @@ struct context {
     struct context *parent; /* Of a green context: the primary one, which owns its memory. */
     bool primary;
     uint64_t cost;
+    bool has_unexplained_collectives; /* It has launched one, and we saw no communicator made. */
     /* Under flight_lock. */
     bool closing;
     unsigned callers;             /* Our calls to the driver about it that are under way. */
@@ -180,6 +186,8 @@ void refund(struct gpu *, uint64_t bytes);
 bool pay_overdraft(struct gpu *);
 void drop_unseen(struct gpu *, uint64_t bytes);
 void move_to_unseen(struct gpu *, uint64_t bytes);
+void leave_to_importers(struct gpu *, uint64_t bytes);
+void note_unloaded(struct gpu *, uint64_t bytes);
 void count_managed(struct gpu *, int64_t change);
 bool measure(struct gpu *);
 uint64_t context_cost(struct gpu *, uint64_t booked, uint64_t guess);
@@ -258,7 +266,7 @@ struct block {
     struct gpu *gpu;
     const void *owner;     /* The context, pool or array with which it goes. */
     uint64_t size, charge; /* A pool's block has no charge of its own: the pool pays. */
-    unsigned references;   /* Physical memory: its handles and its mappings. */
+    unsigned references;   /* Physical memory: its handles and its mappings. An obstacle: how often it is open. */
     struct block *backing; /* A mapping: its physical memory. */
     bool managed, exported;
     unsigned obstacles; /* What it is, of `enum obstacle`, for as long as it is remembered. */
@@ -271,6 +279,10 @@ bool is_remembered(enum space, uint64_t key);
 struct block *physical_memory(CUmemGenericAllocationHandle);
 void refer(struct block *physical, int change);
 void remember_mapping(struct block, CUmemGenericAllocationHandle);
+void remember_obstacle(struct block, bool opened); /* What is opened again must be closed again. */
+unsigned obstacles_of(uint64_t handle);
+void share(struct block *physical);
+bool share_mapped(CUdeviceptr start, size_t size); /* False if no physical memory is mapped there. */
 void forget_owned_by(const void *owner);
 uint64_t orphan_blocks_of(const void *pool);
 void blocks_after_fork(void);
@@ -278,7 +290,22 @@ void blocks_after_fork(void);
 /* obstacles.c */
 unsigned obstacles(void);
 void count_obstacles(unsigned bits, int change);
+void add_to_context(uint64_t handle, unsigned bits, bool opened); /* It ends with the current context at the latest. */
+void add_to_process(uint64_t handle, unsigned bits);
 void obstacles_after_fork(void);
+
+/* A call that ends the obstacle with this handle, if there is one. */
+#define RELEASE(handle, call)                                                                                 \
+    ({                                                                                                        \
+        struct block *obstacle = obstacles() ? take(OBSTACLE, (uint64_t)(handle)) : NULL;                     \
+        CUresult released = call;                                                                             \
+        settle(obstacle, released);                                                                           \
+        released;                                                                                             \
+    })
+
+/* nccl.c */
+void note_collectives(struct context *, bool launched); /* Or else the context is gone. */
+void nccl_after_fork(void);
 
 /* pools.c and graphs.c */
 CUresult reserve(struct gpu *, uint64_t bytes);

@@ -91,6 +91,7 @@ static void after_fork(void) {
     pools_after_fork();
     hold_after_fork();
     obstacles_after_fork();
+    nccl_after_fork();
 }
 
 static void find_slices(void) {
@@ -174,6 +175,7 @@ CUresult gpu_of_device(CUdevice device, struct gpu **gpu) {
 /* From here on the process has state in the driver, so the agent must know of it. If no agent answers, the first call
  * that needs one waits, and says so. */
 CUresult cuInit(unsigned flags) {
+    load_driver();
     TRY(DRIVER(cuInit, flags));
     pthread_once(&found, find_slices);
     int count = 0;

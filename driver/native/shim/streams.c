@@ -46,19 +46,25 @@ static void release(CUstream stream) {
     leave(lane);
 }
 
-static CUresult began_capture(CUresult result) {
-    captures += result == CUDA_SUCCESS;
+/* A capture is remembered by the stream that began it, since it also ends with that stream or its context. */
+static uint64_t capture_key(CUstream stream) { return stream == CU_STREAM_PER_THREAD ? pthread_self() : (uint64_t)stream; }
+
+static CUresult began_capture(CUstream stream, CUresult result) {
+    if (result == CUDA_SUCCESS)
+        remember((struct block){.space = CAPTURE, .key = capture_key(stream), .owner = sliced_context(stream)});
     return result;
 }
 
-#define BEGIN_CAPTURE(stream, call) (release(stream), release(CU_STREAM_LEGACY), began_capture(call))
-#define END_CAPTURE(stream, call)                                                                             \
+#define BEGIN_CAPTURE(stream, call) (release(stream), release(CU_STREAM_LEGACY), began_capture(stream, call))
+#define ENDS_CAPTURE(stream, call, ended)                                                                     \
     ({                                                                                                        \
-        bool was_capturing = is_capturing(stream);                                                            \
+        struct block *capture = captures ? take(CAPTURE, capture_key(stream)) : NULL;                         \
         CUresult result = call;                                                                               \
-        captures -= was_capturing && !is_capturing(stream);                                                   \
+        settle(capture, capture && (ended) ? CUDA_SUCCESS : CUDA_ERROR_NOT_READY);                            \
         result;                                                                                               \
     })
+#define END_CAPTURE(stream, call) ENDS_CAPTURE(stream, call, !is_capturing(stream))
+#define DESTROY(stream, call) (release(stream), ENDS_CAPTURE(stream, call, result == CUDA_SUCCESS))
 
 TWINS(BEGIN_CAPTURE, cuStreamBeginCapture, _ptsz, stream, (CUstream stream), (stream))
 TWINS(BEGIN_CAPTURE, cuStreamBeginCapture_v2, _ptsz, stream, (CUstream stream, CUstreamCaptureMode mode), (stream, mode))
@@ -71,8 +77,8 @@ TWINS(BEGIN_CAPTURE, cuStreamBeginRecaptureToGraph, _ptsz, stream,
       (stream, mode, graph, callback, data))
 TWINS(END_CAPTURE, cuStreamEndCapture, _ptsz, stream, (CUstream stream, CUgraph *graph), (stream, graph))
 
-CUresult cuStreamDestroy(CUstream stream) { return release(stream), DRIVER(cuStreamDestroy, stream); }
-CUresult cuStreamDestroy_v2(CUstream stream) { return release(stream), DRIVER(cuStreamDestroy_v2, stream); }
+CUresult cuStreamDestroy(CUstream stream) { return DESTROY(stream, DRIVER(cuStreamDestroy, stream)); }
+CUresult cuStreamDestroy_v2(CUstream stream) { return DESTROY(stream, DRIVER(cuStreamDestroy_v2, stream)); }
 
 #define VALUE_WAITS(bits, version)                                                                            \
     TWINS(WAIT, cuStreamWaitValue##bits##version, _ptsz, stream,                                              \

@@ -69,7 +69,10 @@ void finish_load(struct load load, bool undone) {
 }
 
 void after_unload(struct load load) {
-    if (load.context && card_free(load.context) != load.card_free) measure(load.context->gpu);
+    uint64_t unused = load.context ? card_free(load.context) : 0;
+    if (!load.context || unused == load.card_free) return;
+    note_unloaded(load.context->gpu, less(unused, load.card_free));
+    measure(load.context->gpu);
 }
 
 /* How much of our slice, `size` included, the card does not have free. With no context to ask, a byte. */

@@ -10,9 +10,27 @@ CUresult cuMemCreate(CUmemGenericAllocationHandle *made, size_t size, const CUme
     CUresult result = PATIENTLY(gpu, size, DRIVER(cuMemCreate, made, size, properties, flags));
     if (result != CUDA_SUCCESS)
         refund(gpu, size);
-    else if (gpu)
+    else
         remember((struct block){.space = PHYSICAL, .key = *made, .gpu = gpu, .charge = size, .references = 1});
     return result;
+}
+
+/* Another process's memory, or several processes', is not charged. The driver may give the same handle twice. */
+static CUresult note_shared(CUmemGenericAllocationHandle handle) {
+    struct block *known = physical_memory(handle);
+    refer(known, +1);
+    if (!known) remember((struct block){.space = PHYSICAL, .key = handle, .references = 1, .obstacles = HAS_SHARED_HANDLES});
+    return CUDA_SUCCESS;
+}
+
+CUresult cuMemImportFromShareableHandle(CUmemGenericAllocationHandle *opened, void *shared, CUmemAllocationHandleType type) {
+    TRY(DRIVER(cuMemImportFromShareableHandle, opened, shared, type));
+    return note_shared(*opened);
+}
+
+CUresult cuMulticastCreate(CUmemGenericAllocationHandle *made, const CUmulticastObjectProp *properties) {
+    TRY(DRIVER(cuMulticastCreate, made, properties));
+    return note_shared(*made);
 }
 
 CUresult cuMemRelease(CUmemGenericAllocationHandle handle) {
@@ -25,9 +43,7 @@ CUresult cuMemRelease(CUmemGenericAllocationHandle handle) {
 CUresult cuMemExportToShareableHandle(void *shared, CUmemGenericAllocationHandle handle, CUmemAllocationHandleType type,
                                       unsigned long long flags) {
     TRY(DRIVER(cuMemExportToShareableHandle, shared, handle, type, flags));
-    struct block *physical = physical_memory(handle);
-    if (physical) physical->exported = true;
-    if (physical && !physical->obstacles) count_obstacles(physical->obstacles = HAS_SHARED_HANDLES, +1);
+    share(physical_memory(handle));
     return CUDA_SUCCESS;
 }
 
