@@ -16,5 +16,3 @@ def build(tmp_path):
         return tmp_path / name
 
     return build
-
-

@@ -139,7 +139,11 @@ BEYOND_THE_MOCK = {
         'b = make("cuExternalMemoryGetMappedBuffer", a, None)\ndo("cuDestroyExternalMemory", a)',
         'do("cuMemFree_v2", b)',
     ),
-    "a semaphore": (SHARED, 'a = make("cuImportExternalSemaphore", 0)', 'do("cuDestroyExternalSemaphore", a)'),
+    "a semaphore": (
+        SHARED,
+        'a = make("cuImportExternalSemaphore", 0)',
+        'do("cuDestroyExternalSemaphore", a)',
+    ),
     "an opened event": (SHARED, 'a = make("cuIpcOpenEventHandle", Handle())', 'do("cuEventDestroy_v2", a)'),
     "an exported event": (SHARED, 'do("cuIpcGetEventHandle", None, 128)', 'do("cuEventDestroy_v2", 128)'),
     "a pool's pointer": (SHARED, 'a = make("cuMemPoolImportPointer", 0, 0)', 'do("cuMemFree_v2", a)'),
@@ -159,7 +163,9 @@ BEYOND_THE_MOCK = {
 
 def test_obstacles_that_the_mock_cannot_make(machine, build, tmp_path):
     uuid = "".join(f"\\x{byte:02x}" for byte in bytes.fromhex(GPUS[0].uuid[4:].replace("-", "")))
-    build(AGREEABLE_DRIVER.replace("UUID", uuid), "libcuda.so.1", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1")
+    build(
+        AGREEABLE_DRIVER.replace("UUID", uuid), "libcuda.so.1", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1"
+    )
     environment = machine.environment(machine.add()) | {"LD_LIBRARY_PATH": str(tmp_path)}
     program = Puppet(machine.start(PUPPET, environment))
     program(PRELUDE), program('do("cuInit", 0)')

@@ -41,7 +41,9 @@ int main(void) {
 """
 
 
-@pytest.mark.parametrize("emulated", [False, pytest.param(True, marks=pytest.mark.long)], ids=["native", "aarch64"])
+@pytest.mark.parametrize(
+    "emulated", [False, pytest.param(True, marks=pytest.mark.long)], ids=["native", "aarch64"]
+)
 def test_a_function_that_we_do_not_know_gets_its_arguments_and_can_be_unwound(tmp_path, emulated):
     compiler, shim, launcher = "cc", SHIM, ["env"]
     if emulated:
@@ -78,3 +80,9 @@ int main(int count, char **paths) { return ((int (*)(void))dlsym(dlopen(paths[1]
 def test_a_plugin_that_loads_the_driver_at_its_first_call_still_finds_it(machine, build):
     command = [build(HOST, "host"), build(LAZY_PLUGIN, "plugin.so", "-shared", "-fPIC")]
     assert subprocess.run(command, env=machine.environment(machine.add())).returncode == 2
+
+
+@pytest.mark.parametrize("symbol", ["cuInit", "cuEventRecord", "ncclCommInitRank"])
+def test_a_program_that_asks_for_a_library_which_is_not_there_does_not_find_our_stub(build, symbol):
+    source = f'#include <dlfcn.h>\nint main(void) {{ return dlsym(0, "{symbol}") != 0; }}'
+    assert subprocess.run([build(source, "asks")], env={"LD_PRELOAD": str(SHIM)}).returncode == 0

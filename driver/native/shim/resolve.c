@@ -45,6 +45,12 @@ static lookup_function *real_dlsym(void) {
     return known;
 }
 
+/* Not as a tail call, or glibc would look after our caller, and find us. */
+static void *after_us(const char *symbol) {
+    void *volatile found = real_dlsym()(RTLD_NEXT, symbol);
+    return found;
+}
+
 static bool begins(const char *text, const char *start) { return !strncmp(text, start, strlen(start)); }
 
 static bool is_cudas(const char *symbol) { return begins(symbol, "cu") && symbol[2] >= 'A' && symbol[2] <= 'Z'; }
@@ -81,7 +87,7 @@ bool load_driver(void) { return exported("cuInit") || dlopen("libcuda.so.1", RTL
 
 /* What the program would have been linked to without us. A driver that a plugin has loaded is not in our scope. */
 void *next_definition(const char *symbol) {
-    return real_dlsym()(RTLD_NEXT, symbol) ?: load_driver() ? exported(symbol) : NULL;
+    return after_us(symbol) ?: load_driver() ? exported(symbol) : NULL;
 }
 
 static bool is_stub(const void *address) {
@@ -104,7 +110,7 @@ static void *stub_for(const char *name, void *function) {
 /* The real dlsym cannot tell our caller's scope from ours, so it may miss a driver that the caller would have found. */
 static void *lookup_unhooked(void *handle, const char *symbol) {
     void *drivers = exported(symbol), *found = real_dlsym()(handle, symbol);
-    if (is_stub(found) && !drivers) return real_dlsym()(RTLD_NEXT, symbol);
+    if (is_stub(found) && !drivers) return after_us(symbol);
     if (!found && drivers && handle == RTLD_DEFAULT) found = exported(symbol);
     return found && found == drivers ? stub_for(symbol, found) : found;
 }
@@ -118,7 +124,7 @@ static bool is_exported_by_us(const char *symbol) {
 static void *lookup_hooked(void *handle, const char *symbol) {
     void *ours = hook_for(symbol)->ours, *drivers = exported(symbol);
     void *found = real_dlsym()(handle, symbol); /* After ours, so that dlerror speaks of the caller's lookup. */
-    if (found == ours && !drivers) return real_dlsym()(RTLD_NEXT, symbol);
+    if (found == ours && !drivers) return after_us(symbol);
     return found && found == drivers ? ours : found;
 }
 
@@ -136,7 +142,7 @@ static bool is_nccl_hook(const char *symbol, const void *address) {
 /* A process may have several copies of NCCL, each in the scope of one plugin. */
 void *nccl_symbol(const char *symbol, void *caller) {
     Dl_info from;
-    void *found = real_dlsym()(RTLD_NEXT, symbol);
+    void *found = after_us(symbol);
     if (!found && dladdr(caller, &from)) found = symbol_in(from.dli_fname, RTLD_NOLOAD, symbol);
     return found && !is_nccl_hook(NULL, found) ? found : symbol_in("libnccl.so.2", 0, symbol);
 }
@@ -145,7 +151,7 @@ void *nccl_symbol(const char *symbol, void *caller) {
 static void *lookup_nccl(void *handle, const char *symbol) {
     void *found = real_dlsym()(handle, symbol);
     if (!is_nccl_hook(NULL, found) || symbol_in("libnccl.so.2", RTLD_NOLOAD, symbol)) return found;
-    return real_dlsym()(RTLD_NEXT, symbol);
+    return after_us(symbol);
 }
 
 __attribute__((used)) static lookup_function *route_dlsym(void *handle, const char *symbol) {
