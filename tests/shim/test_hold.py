@@ -245,14 +245,15 @@ def test_a_suspended_process_can_replace_itself(machine):
     assert program("start()\nmemory()") == [2 * GIB - CONTEXT, 2 * GIB]
 
 
-# It cleans up as libraries do. With an argument, it also goes past the shim, as the driver's own handler would.
+# It cleans up as libraries do. With an argument it also goes past the shim, like a handler of the driver's.
 TIDY = r"""
 #include <dlfcn.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <unistd.h>
-int cuInit(), cuDevicePrimaryCtxRetain(), cuCtxSetCurrent(), cuCtxGetCurrent(), cuMemAlloc_v2(), cuMemFree_v2();
+int cuInit(), cuDevicePrimaryCtxRetain(), cuCtxSetCurrent(), cuCtxGetCurrent();
+int cuMemAlloc_v2(), cuMemFree_v2();
 static void *made, *memory;
 static int (*unhooked)();
 static void tidy(void) {
@@ -262,7 +263,7 @@ static void tidy(void) {
 }
 static void end(int signal) { exit(7); }
 int main(int count, char **arguments) {
-    void *(*real_dlsym)() = dlvsym(RTLD_DEFAULT, "dlsym", "GLIBC_2.2.5") ?: dlvsym(RTLD_DEFAULT, "dlsym", "GLIBC_2.17");
+    void *(*real_dlsym)() = dlvsym(0, "dlsym", "GLIBC_2.2.5") ?: dlvsym(0, "dlsym", "GLIBC_2.17");
     if (count > 1) unhooked = real_dlsym(dlopen("libcuda.so.1", RTLD_NOW), "cuCtxGetCurrent");
     cuInit(0), cuDevicePrimaryCtxRetain(&made, 0), cuCtxSetCurrent(made), cuMemAlloc_v2(&memory, 1L << 20);
     atexit(tidy), signal(SIGTERM, end), puts("ready"), fflush(stdout);

@@ -116,9 +116,9 @@ def test_the_next_agent_is_told_of_obstacles_and_of_the_last_call(own_machine):
 # What the mock does not have. Everything succeeds, and every pointer is to managed memory.
 MAKERS = """cuMulticastCreate cuImportExternalMemory cuExternalMemoryGetMappedBuffer cuImportExternalSemaphore
     cuIpcOpenEventHandle cuLibraryGetManaged cuModuleGetGlobal_v2 cuMemPoolCreate cuMemPoolImportPointer"""
-OTHERS = """cuInit cuMemRelease cuDestroyExternalMemory cuMemFree_v2 cuDestroyExternalSemaphore cuEventDestroy_v2
-    cuIpcGetEventHandle cuLibraryUnload cuModuleUnload cuMemPoolDestroy cuLogicalEndpointCreate
-    cuLogicalEndpointDestroy cuMemGetHandleForAddressRange"""
+OTHERS = """cuInit cuMemRelease cuDestroyExternalMemory cuMemFree_v2 cuDestroyExternalSemaphore
+    cuEventDestroy_v2 cuIpcGetEventHandle cuLibraryUnload cuModuleUnload cuMemPoolDestroy
+    cuLogicalEndpointCreate cuLogicalEndpointDestroy cuMemGetHandleForAddressRange"""
 AGREEABLE_DRIVER = "\n".join(
     [
         "static long next = 4096;",
@@ -187,7 +187,9 @@ FRAMEWORK = """
 typedef struct { char bytes[128]; } Id;
 int ncclCommInitRank(long *, int, Id, int), ncclCommInitAll(), ncclCommSplit(), ncclCommDestroy();
 static long made[8];
-int rank(int size, int id, int last) { return ncclCommInitRank(made, size, (Id){{id, [127] = last}}, 0) ? -1 : *made; }
+int rank(int size, int id, int last) {
+    return ncclCommInitRank(made, size, (Id){{id, [127] = last}}, 0) ? -1 : *made;
+}
 int all(int size) { ncclCommInitAll(made, size, 0); return *made; }
 int split(long parent) { ncclCommSplit(parent, 0, 0, made, 0); return *made; }
 int destroy(long handle) { return ncclCommDestroy(handle); }

@@ -34,7 +34,8 @@ int main(void) {
     for (int i = 0; i < 6; i++) { /* A function's first call takes the slow way. */
         Dl_info found;
         if (!dladdr(each[i / 3], &found) || !strstr(found.dli_fname, "libgpuslice")) return 3;
-        long result = each[i / 3](1.5, 10, 11, 12, 13, 14, 15, 16, 2.5, (Handle){{[63] = 7}}, 20, 21, 22, 23, 24, 25, 26);
+        Handle handle = {{[63] = 7}};
+        long result = each[i / 3](1.5, 10, 11, 12, 13, 14, 15, 16, 2.5, handle, 20, 21, 22, 23, 24, 25, 26);
         if (result != 1L << 40) return result ?: 4;
     }
 }

@@ -133,7 +133,8 @@ static void write_page(struct slice *slice, uint64_t now) {
                            "running; the call goes on when the agent has been started again\n", slice->directory);
 }
 
-uint64_t review_hold(void) {
+/* Returns how soon it should be called again. */
+static uint64_t review_hold(void) {
     LOCKED(&hold_lock);
     bool wanted = false;
     EACH_SEATED(slice) wanted |= slice->page->hold != 0;
@@ -142,6 +143,10 @@ uint64_t review_hold(void) {
     uint64_t now = clock_now(), wait = !wanted ? sample(now) : attention & SEALED ? catch_strays(now) : drain(now);
     EACH_SEATED(slice) write_page(slice, now);
     return wait;
+}
+
+void tend_hold(void) {
+    if (review_hold() <= SAMPLE_EVERY) knock();
 }
 
 void show_obstacles(void) {

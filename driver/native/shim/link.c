@@ -133,7 +133,7 @@ void *keep_joined(void *argument) {
             away |= slice->socket < 0;
         }
         poll(links, count, away || gpu->overdraft ? REJOIN_EVERY_MS : TEND_EVERY_MS);
-        review_hold();
+        tend_hold();
         /* NVML's figure for a process that is being checkpointed or restored is only a part of what it holds. */
         if (begin_own_calls()) {
             tend_unseen(gpu);

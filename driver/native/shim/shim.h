@@ -174,7 +174,7 @@ void end_own_calls(void);
 /* hold.c */
 extern pthread_mutex_t hold_lock;
 void follow_hold(struct slice *);
-uint64_t review_hold(void); /* Returns how soon it should be called again. */
+void tend_hold(void); /* Now and then, in case a knock was lost. */
 void knock_at(struct page *);
 void show_obstacles(void);
 void hold_after_fork(void);
