@@ -84,7 +84,9 @@ static bool find_sleeper(int threads, const char *name, struct sleeper *sleeper,
     return true;
 }
 
+/* The thread that looks is in a system call too, on a stack that holds what it has read of the others'. */
 static bool sleeps_in_driver(struct sleeper sleeper, uintptr_t counter) {
+    if (sleeper.thread == syscall(SYS_gettid)) return false;
     return (is_drivers_code(counter) || points_into_driver(sleeper.stack, NEAR)) && !is_drivers_thread(sleeper.thread);
 }
 
