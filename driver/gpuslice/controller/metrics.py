@@ -188,13 +188,16 @@ def _of_suspension(leader: Leader) -> Iterator[Metric]:
     """Gives a queue its series if it has a policy, or a claim that is suspended."""
     cache, claims = leader.cache, leader.suspender.claims
     suspended: Counter[tuple[str, Cause]] = Counter()
+    longest: Counter[str] = Counter()
     waiting = dict.fromkeys(filter(cache.usage.tree.watches, cache.usage.tree.own), 0)
     for claim in filter(None, map(cache.workloads.claim, cache.slices.suspended)):
-        workload, suspension = cache.workloads.of_claim(claim), cache.slices.state(claim.key).suspension
-        if workload and suspension:
+        workload, state = cache.workloads.of_claim(claim), cache.slices.state(claim.key)
+        if workload and (suspension := state.suspension):
             queue = workload.charged.queue
             suspended[queue, suspension.cause] += len(slices_of(claim))
             waiting[queue] = waiting.get(queue, 0) + (claim.key in cache.slices.waiting)
+            if state.keeps_right and state.waiting_since is not None:
+                longest[queue] = max(longest[queue], round(leader.clock.now() - state.waiting_since))
     yield gauge(
         "gpuslice_queue_suspended_slices",
         "Its slices that are suspended, by the cause.",
@@ -204,6 +207,11 @@ def _of_suspension(leader: Leader) -> Iterator[Metric]:
         "gpuslice_queue_waiting_wakes",
         "Its suspended claims that wait for room or quota to resume in.",
         (({"queue": queue_label(queue)}, count) for queue, count in waiting.items()),
+    )
+    yield gauge(
+        "gpuslice_queue_longest_wake_wait_seconds",
+        "How long the oldest of those that keep a right to their room has waited.",
+        (({"queue": queue_label(queue)}, longest[queue]) for queue in waiting),
     )
     yield counter(
         "gpuslice_idle_actions_total",
