@@ -50,7 +50,7 @@ async def test_memory_that_is_freed_while_nvml_is_read_is_not_charged(tmp_path, 
             tenant.ledger.keep(client.holder, 100)
             return {"GPU-0": ({os.getpid(): 930}, Utilisation({}, {}))}
 
-        monkeypatch.setattr(nvml, "_read", read)
+        monkeypatch.setattr(nvml, "read", read)
         with pytest.raises(EOFError):
             await nvml.keep_auditing()
     assert unseen == [0, 0, 30, 30, 30]

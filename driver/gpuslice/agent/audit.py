@@ -30,6 +30,8 @@ class Audit:
         self.findings: tuple[Finding, ...] = ()
         # By slice, its processes that are not clients of it, and what they hold.
         self.strays: dict[str, dict[int, int]] = {}
+        self.memory: Mapping[int, int] = {}  # By pid, as of `compared_at`.
+        self.compared_at = 0.0
         self.time = TimeAudit(gpu)
         self._unbooked: dict[int, int] = {}
         self._suspected: set[tuple[Violation, str | None, int]] = set()
@@ -42,10 +44,11 @@ class Audit:
         self.strays = {}
         for pid, held in memory.items():
             booked = {tenant: part for tenant in tenants if (part := tenant.accounts_for(pid)) is not None}
-            owners[pid] = list(booked) or _owners(pid, tenants)
+            owners[pid] = list(booked) or owners_of(pid, tenants)
             unbooked[pid] = max(held - sum(booked.values()), 0)
             for tenant in booked:
-                tenant.tell_measured(pid, held)
+                if not tenant.holds.suspended:  # Or else the driver may be halfway through a copy.
+                    tenant.tell_measured(pid, held)
             if owners[pid]:
                 owner = owners[pid][0]
                 if confirmed := min(unbooked[pid], self._unbooked.get(pid, 0)):
@@ -57,6 +60,28 @@ class Audit:
             tenant.set_unseen(amounts)
         self._confirm(self._violations(tenants, memory, owners))
         self.time.compare(tenants, owners, seen, time.monotonic_ns())
+        self._note_work(tenants, memory, owners, seen)
+
+    def _note_work(
+        self,
+        tenants: Sequence[Tenant],
+        memory: Mapping[int, int],
+        owners: Mapping[int, list[Tenant]],
+        seen: Utilisation,
+    ) -> None:
+        """Keeps a slice from counting as idle while NVML shows work of which no shim tells."""
+        now = time.monotonic()
+        for pid, slices in owners.items():
+            working = seen.compute.get(pid) or memory[pid] != self.memory.get(pid)
+            for tenant in slices:
+                if seen.video.get(pid) or (working and not tenant.tells_of_calls(pid)):
+                    tenant.holds.note_active(now)
+        for tenant in tenants:
+            # In doubt, a bare GPU with a process on it is at work.
+            bare_and_busy = not tenant.slice.shim and memory and seen.whole != 0
+            if bare_and_busy or tenant.slice.id in self.time.ungated:
+                tenant.holds.note_active(now)
+        self.memory, self.compared_at = memory, now
 
     def forget(self, pid: int) -> None:
         """Drops what was seen of a process, which is about to report its memory itself."""
@@ -128,7 +153,7 @@ def _key(finding: Finding) -> tuple[Violation, str | None, int]:
     )
 
 
-def _owners(pid: int, tenants: Sequence[Tenant]) -> list[Tenant]:
+def owners_of(pid: int, tenants: Sequence[Tenant]) -> list[Tenant]:
     """Returns the slices given to a process that never called: by its mounts, or by its ancestors."""
     bare = [tenant for tenant in tenants if not tenant.slice.shim]
     if bare or not tenants:

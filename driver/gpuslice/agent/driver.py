@@ -3,7 +3,8 @@
 import asyncio
 import logging
 import threading
-from collections.abc import Callable, Iterable
+import time
+from collections.abc import Callable, Collection, Iterable
 from concurrent.futures import Future
 from contextlib import ExitStack
 from functools import partial
@@ -33,6 +34,7 @@ class Driver:
     def __init__(self, node: Node, root: Path | None) -> None:
         self.gpus: tuple[Gpu, ...] = ()  # Those that can be sliced.
         self.audits: dict[str, Audit] = {}
+        self.own_pid: int | None = None  # The agent's own process on a GPU, which audits leave out.
         self._node = node
         self._root = root
         self._session = ExitStack()
@@ -75,10 +77,12 @@ class Driver:
             # What is freed while NVML is being read may still be in its figure.
             for tenant in self._node.tenants.values():
                 tenant.ledger.reset_peaks()
-            readings = await self._read(self.audits, self._memory_and_time)
+            own_pid = self.own_pid
+            readings = await self.read(self.audits, self._memory_and_time)
             self._node.sweep()
             for gpu, (memory, seen) in readings.items():
-                self.audits[gpu].compare(self._node.on(gpu), memory, seen)
+                others = {pid: held for pid, held in memory.items() if pid not in (own_pid, self.own_pid)}
+                self.audits[gpu].compare(self._node.on(gpu), others, seen)
 
     async def pause_nvml_when_requested(self) -> None:
         """Restarts the agent without NVML when the plugin asks.
@@ -96,13 +100,22 @@ class Driver:
             self._node.asked.clear()
             questions, self._node.questions = self._node.questions, {}
             gpus = {tenant.slice.gpu for tenant, _ in questions.values()}
-            readings = await self._read(gpus & self.audits.keys(), process_memory)
+            readings = await self.read(gpus & self.audits.keys(), process_memory)
             for client, (tenant, question) in questions.items():
                 memory = 0
                 if client.process and tenant.slice.gpu in readings:
                     memory = readings[tenant.slice.gpu].get(client.process.pid, 0)
                     self.audits[tenant.slice.gpu].forget(client.process.pid)
                 tenant.measured(client, question, memory)
+            await asyncio.sleep(_BREATHER_SECONDS)
+
+    async def until_freed(self, gpus: Collection[str], pids: Collection[int], seconds: float) -> None:
+        """Waits, for so long at most, until NVML counts no memory of these processes."""
+        give_up = time.monotonic() + seconds
+        while time.monotonic() < give_up:
+            readings = await self.read(gpus, process_memory)
+            if not any(memory.get(pid) for memory in readings.values() for pid in pids):
+                return
             await asyncio.sleep(_BREATHER_SECONDS)
 
     def _discover(self) -> tuple[Gpu, ...]:
@@ -115,7 +128,7 @@ class Driver:
     def _memory_and_time(self, gpu: str) -> tuple[dict[int, int], Utilisation]:
         return process_memory(gpu), self._readers.setdefault(gpu, UtilisationReader(gpu)).read()
 
-    async def _read(self, gpus: Iterable[str], query: Callable[[str], T]) -> dict[str, T]:
+    async def read(self, gpus: Iterable[str], query: Callable[[str], T]) -> dict[str, T]:
         """Returns the readings of the GPUs that answer.
 
         Each has a thread of its own, and one that hangs is given no more.

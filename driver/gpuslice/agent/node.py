@@ -3,7 +3,9 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from gpuslice.agent.control import AgentRefused
 from gpuslice.agent.pages import ROWS, Lights
@@ -24,6 +26,10 @@ class Node:
         # The latest MEASURE of each process that is waiting for NVML's answer.
         self.questions: dict[Client, tuple[Tenant, Message]] = {}
         self.asked = asyncio.Event()
+        # Set, and replaced, whenever something that bears on suspension has happened.
+        self.changed = asyncio.Event()
+        self.before_removal: Callable[[str], None] = lambda _: None
+        self._pauses: Counter[str] = Counter()
         self._make_policy = make_policy
         self._lights = Lights()
         self._schedulers: dict[str, TokenScheduler] = {}
@@ -54,17 +60,37 @@ class Node:
         scheduler = self._scheduler(wanted.gpu)
         self.store.save(record)
         if not tenant:
-            tenant = Tenant(record, self.store, scheduler, self._note_question, self._replan)
+            tenant = Tenant(record, self.store, scheduler, self._note_question, self._replan, self.notify)
             self.tenants[wanted.id] = tenant
+            tenant.holds.set(paused=self._pauses[wanted.gpu] > 0)
         tenant.apply(record)
 
     def remove(self, slice_id: str) -> None:
+        self.before_removal(slice_id)
         if slice_id in self.tenants:
             self.tenants.pop(slice_id).close()
         self.store.delete(slice_id)
 
     def on(self, gpu: str) -> list[Tenant]:
         return [tenant for tenant in self.tenants.values() if tenant.slice.gpu == gpu]
+
+    def notify(self) -> None:
+        self.changed.set()
+        self.changed = asyncio.Event()
+
+    @contextmanager
+    def paused(self, gpu: str) -> Iterator[None]:
+        """Holds the calls of every slice of a GPU, and of any that is added meanwhile."""
+        self._pause(gpu, +1)
+        try:
+            yield
+        finally:
+            self._pause(gpu, -1)
+
+    def _pause(self, gpu: str, change: int) -> None:
+        self._pauses[gpu] += change
+        for tenant in self.on(gpu):
+            tenant.holds.set(paused=self._pauses[gpu] > 0)
 
     def sweep(self) -> None:
         """Notes every death, and ends each lease whose command, with all its descendants, has gone."""

@@ -50,6 +50,7 @@ class Word(enum.IntEnum):
     LAST_CALL = 20
     WAITING_SINCE = 21
     OBSTACLES = 22
+    KNOCK = 23
     SPARSE_TIME = 28
     SPARSE_WORK = 29
     SPARSE_GAPS = 30
@@ -126,6 +127,13 @@ class Page:
             words[Word.DEBT], words[Word.DEBT_AT], words[Word.DEBT_RATE] = debt % (1 << 64), now, rate
             self._has_debt = bool(permit.debt)
         words[_LEASE_UNTIL] = lease_until
+
+    def set_hold(self, value: int) -> None:
+        """Holds the process's CUDA calls, or with 0 lets them go, and wakes the threads that wait."""
+        self.words[Word.HOLD] = value
+        self.words[Word.KNOCK] = time.monotonic_ns()
+        address = ctypes.addressof(ctypes.c_char.from_buffer(self._memory, 8 * Word.KNOCK))
+        _syscall(_FUTEX, ctypes.c_void_p(address), _FUTEX_WAKE, 0x7FFFFFFF, None, None, 0)
 
     def yield_to(self, mask: list[int]) -> None:
         for index, word in enumerate(mask, Word.YIELD_TO):

@@ -89,6 +89,12 @@ def has_descendants(owner: Process) -> bool:
     return True
 
 
+def descendants(owner: Process) -> list[int]:
+    """Returns the command `owner` of `gpuslice run`, if it still runs, and its descendants."""
+    pids = (int(name) for name in os.listdir("/proc") if name.isdecimal())  # noqa: PTH208
+    return [pid for pid in pids if descends_from(pid, owner)]
+
+
 def mounted_under(pid: int, directory: str) -> set[str]:
     """Returns the names of the mounts directly under `directory`, as the process sees them."""
     pattern = rf"^(?:\S+ ){{4}}{re.escape(directory)}/([^/ ]+) "

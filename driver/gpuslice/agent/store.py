@@ -4,6 +4,8 @@
     slices/ID/            given to the slice's containers: its socket, and a file that names its GPU
     records/ID.json       the slice's GPU and size
     records/ID.held       what each of its processes holds
+    records/ID.suspension how far the suspension of a claim has got, under the id of one of its slices
+    records/round-trip    the boot and the driver in which a trial of suspension has passed
     records/lock          held by the agent at work; see `handover`
     hands-off             there while the driver is being replaced; see `nvml_pause`
 
@@ -42,6 +44,10 @@ class Record(Struct, frozen=True, kw_only=True):
     format: int = FORMAT
     slice: Slice
     owner: Process | None = None  # Of a slice that `gpuslice run` asked for.
+    admitted: float = 0  # In seconds since the epoch. This and the rest are of such a slice too.
+    suspend_after: float | None = None
+    preemptible: bool = False
+    was_suspended: bool = False
 
 
 class HeldMemory(Struct, frozen=True, kw_only=True):
@@ -133,6 +139,27 @@ class Store:
             return msgspec.json.decode(self._record(slice_id, "held").read_bytes(), type=HeldMemory)
         except (OSError, ValueError, msgspec.DecodeError):
             return HeldMemory()
+
+    def has(self, slice_id: str) -> bool:
+        return any(self._record(slice_id, suffix).exists() for suffix in ("json", "damaged"))
+
+    def save_suspension(self, key: str, content: bytes | None) -> None:
+        if content is None:
+            self._record(key, "suspension").unlink(missing_ok=True)
+        else:
+            files.ensure(self._record(key, "suspension"), content, mode=0o600)
+
+    def suspensions(self) -> list[tuple[str, bytes]]:
+        return [(path.stem, path.read_bytes()) for path in sorted(self.root.glob("records/*.suspension"))]
+
+    def save_round_trip(self, stamp: str) -> None:
+        files.ensure(self.root / "records" / "round-trip", stamp.encode(), mode=0o600)
+
+    def round_trip(self) -> str:
+        try:
+            return (self.root / "records" / "round-trip").read_text(errors="replace")
+        except OSError:
+            return ""
 
     def _record(self, slice_id: str, suffix: str) -> Path:
         return self.root / "records" / f"{slice_id}.{suffix}"

@@ -15,6 +15,7 @@ from dataclasses import dataclass, field
 
 from gpuslice.agent import processes, wire
 from gpuslice.agent.control import Slice, socket_address
+from gpuslice.agent.holds import Holds
 from gpuslice.agent.pages import Page, Word
 from gpuslice.agent.processes import Process
 from gpuslice.agent.store import SLICE_SOCKET, HeldMemory, Record, Store
@@ -56,10 +57,12 @@ class Tenant:
         scheduler: TokenScheduler,
         measure: Callable[["Tenant", Client, Message], None],
         replan: Callable[[], None],
+        notify: Callable[[], None],
     ) -> None:
         self.record = record
         self.ledger = Ledger(record.slice.memory)
         self.demand = Demand()
+        self.holds = Holds(notify, self._publish)
         self.clients: list[Client] = []
         self.scheduler = scheduler
         self._store = store
@@ -157,6 +160,12 @@ class Tenant:
         for client in self._clients_of(pid):
             if client.page:
                 client.page.words[Word.MEASURED] = memory
+
+    def held_by_process(self) -> dict[Process, int]:
+        return {each.process: self.ledger.held(each.holder) for each in self.clients if each.process}
+
+    def tells_of_calls(self, pid: int) -> bool:
+        return any(client.page and client.page.words[Word.LAST_CALL] for client in self._clients_of(pid))
 
     def _clients_of(self, pid: int) -> list[Client]:
         return [client for client in self.clients if client.process and client.process.pid == pid]
@@ -259,6 +268,7 @@ class Tenant:
             case Kind.MEASURE:
                 self._measure(self, client, message)
             case Kind.RING:
+                self.holds.rang()
                 if self.scheduler.policy.wants_requests:
                     self.scheduler.step()
                     self._replan()
@@ -270,6 +280,7 @@ class Tenant:
         ]:
             self._drop(earlier)
         client.page = Page()
+        self.holds.join(client.page)
         self.ledger.keep(client.holder, message.a)
         self._publish()
         self.scheduler.seat(self.slice.id, client.page)
@@ -280,7 +291,8 @@ class Tenant:
     def _ask(self, client: Client, message: Message) -> None:
         self.refresh(but=client)
         now, held = time.monotonic(), self.ledger.held(client.holder)
-        if message.b > held and now < self._rejoin_until and not all(other.link for other in self.clients):
+        rejoining = now < self._rejoin_until and not all(other.link for other in self.clients)
+        if message.b > held and client.page and (self.holds.defer(client.page) or rejoining):
             self._answer(client, Answer.LATER, message.serial)
             return
         granted = self.ledger.ask(client.holder, message.a, message.b)
@@ -326,6 +338,7 @@ class Tenant:
             self._loop.remove_reader(client.link)
             client.link.close()
         if client.page:
+            self.holds.leave(client.page)
             self.scheduler.unseat(client.page)
             client.page.close()
 
@@ -337,10 +350,10 @@ class Tenant:
         limit = self.slice.limit or 100
         for client in self.clients:
             if client.page:
-                words = client.page.words
+                words, deferred = client.page.words, self.holds.defers(client.page)
                 words[Word.MEMORY] = self.slice.memory
-                words[Word.CONTEXT_COST] = self._context_cost
-                words[Word.LONE_MEMORY] = 0 if self._counting else ceilings[client.holder]
+                words[Word.CONTEXT_COST] = self._context_cost or deferred  # So that even the first must ask.
+                words[Word.LONE_MEMORY] = 0 if self._counting or deferred else ceilings[client.holder]
                 words[Word.LONE_RATE] = 10_000 * limit // (1 if limit == 100 else len(ceilings))
         held_memory = HeldMemory(
             held=tuple(

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from gpuslice.api.errors import BadInput, GpusliceError
+from gpuslice.cli import options
 from gpuslice.cli.interrupts import run_async
 
 if TYPE_CHECKING:
@@ -57,6 +58,27 @@ def run(
             show_default="the fullest that has room",
         ),
     ] = None,
+    suspend_after: Annotated[
+        str | None,
+        typer.Option(
+            metavar="DURATION",
+            help=(
+                "Suspend the command once it has made no CUDA call for so long, such as 10m, and lend its "
+                "room. Its next call resumes it."
+            ),
+            show_default="never",
+        ),
+    ] = None,
+    no_borrow: Annotated[
+        bool, typer.Option("--no-borrow", help="Fail rather than run in the room of a suspended command.")
+    ] = False,
+    preemptible: Annotated[
+        bool,
+        typer.Option(
+            "--preemptible",
+            help="Let the agent end the command, if it must give back room and cannot be suspended.",
+        ),
+    ] = False,
 ) -> None:
     """Run a command in a slice of a GPU, on a machine with a standalone agent."""
     from gpuslice.agent.control import Admit
@@ -64,7 +86,18 @@ def run(
     if limit is not None and limit < compute:
         raise BadInput(f"--limit {limit} is below --compute {compute}: raise the first or lower the second")
     size = None if memory is None else _bytes(memory)
-    lease = _lease(state_dir, Admit(memory=size, compute=compute, limit=limit, gpus=tuple(gpu or ())))
+    wanted = Admit(
+        memory=size,
+        compute=compute,
+        limit=limit,
+        gpus=tuple(gpu or ()),
+        suspend_after=None if suspend_after is None else _idle_seconds(suspend_after),
+        borrow=not no_borrow,
+        preemptible=preemptible,
+    )
+    lease = _lease(state_dir, wanted)
+    if lease.notice:
+        print(f"gpuslice: {lease.notice}", file=sys.stderr, flush=True)
 
     _mark_descendants(lease)
     # This process becomes the command, so signals and the exit status need no passing on.
@@ -84,6 +117,12 @@ def _bytes(quantity: str) -> int:
     if not MIB <= size <= 1 << 50:
         raise BadInput(f"--memory is {quantity}: give from 1Mi to 1Pi, with its unit, such as 512Mi or 2Gi")
     return up_to_mib(size)
+
+
+def _idle_seconds(duration: str) -> float:
+    if not 1 <= (seconds := options.seconds("--suspend-after", duration)) <= 365 * 86400:
+        raise BadInput(f"--suspend-after is {duration}: give from 1s to a year, such as 10m")
+    return seconds
 
 
 def _lease(state_dir: Path, wanted: "Admit") -> "Lease":

@@ -37,13 +37,13 @@ def load(driver_root: Path) -> None:
         raise NvmlError(f"cannot load {library}: {error}") from error
 
 
-def find(driver_root: Path) -> Path:
+def find(driver_root: Path, name: str = _LIBRARY) -> Path:
     for directory in _DIRECTORIES:
-        library = resolve(driver_root, f"{directory}/{_LIBRARY}")
+        library = resolve(driver_root, f"{directory}/{name}")
         if library.is_file():
             return library
     raise NvmlError(
-        f"there is no {_LIBRARY} under the driver root: install NVIDIA's driver, or set the driver root "
+        f"there is no {name} under the driver root: install NVIDIA's driver, or set the driver root "
         "to / for a host install, /run/nvidia/driver for the GPU Operator, /home/kubernetes/bin/nvidia on GKE"
     )
 

@@ -29,6 +29,21 @@ def process_memory(gpu_uuid: str) -> dict[int, int]:
     return held
 
 
+class Memory(Struct, frozen=True):
+    free: int
+    by_pid: dict[int, int]
+
+
+def memory_of(gpu_uuid: str) -> Memory:
+    """Returns a GPU's free bytes, and who holds the others. It blocks, and raises `nvml.NvmlError`.
+
+    The free bytes are read last, so what is allocated meanwhile is missing from them.
+    """
+    with nvml.opened():
+        by_pid, handle = process_memory(gpu_uuid), pynvml.nvmlDeviceGetHandleByUUID(gpu_uuid)
+        return Memory(pynvml.nvmlDeviceGetMemoryInfo(handle, version=pynvml.nvmlMemory_v2).free, by_pid)
+
+
 class Utilisation(Struct, frozen=True):
     """Holds each pid's use, in percent of the time since the last reading.
 
@@ -37,6 +52,7 @@ class Utilisation(Struct, frozen=True):
 
     compute: dict[int, int]  # Kernels and graphics.
     video: dict[int, int]  # The encoders or the decoders, whichever it used more.
+    whole: int | None = None  # The whole GPU's, over the last second or so, if the driver will say.
 
 
 class UtilisationReader:
@@ -55,6 +71,7 @@ class UtilisationReader:
         with nvml.opened():
             handle = pynvml.nvmlDeviceGetHandleByUUID(self._uuid)
             samples = nvml.incidental(pynvml.nvmlDeviceGetProcessUtilization, handle, self._last_seen) or []
+            rates = nvml.incidental(pynvml.nvmlDeviceGetUtilizationRates, handle)
         now = time.time_ns() // 1000
         elapsed, self._read_at = max(now - self._read_at, 1), now
         samples = [sample for sample in samples if sample.timeStamp > self._last_seen]
@@ -74,4 +91,5 @@ class UtilisationReader:
         return Utilisation(
             {pid: round(total / whole) for pid, total in compute.items()},
             {pid: round(total / periods) for pid, total in video.items()},
+            None if rates is None else rates.gpu,
         )

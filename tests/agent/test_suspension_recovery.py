@@ -1,0 +1,160 @@
+"""The agent or its helper is killed at each step. The slice ends running or suspended, with its state."""
+
+import asyncio
+import json
+import shutil
+import signal
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+
+from gpuslice.agent import control
+from gpuslice.agent.control import Phase
+from tests.agent.suspending import (
+    READ,
+    activity,
+    fill,
+    intact,
+    node,
+    reaches,
+    resume,
+    suspend,
+)
+from tests.shim.machine import GIB, MIB, eventually
+
+pytestmark = pytest.mark.slow
+
+# Runs the agent with a trap: at the call named in a file, it or its helper is killed.
+TRAP = """
+import asyncio, os, runpy, signal, sys
+from pathlib import Path
+from gpuslice.agent.suspension.checkpointer import Checkpointer
+
+trap, call = Path(sys.argv[3], "trap"), Checkpointer._call
+
+async def trapped(self, name, *arguments):
+    victim, when, wanted = trap.read_text().split() if trap.exists() else ("", "", "")
+    if name != wanted:
+        return await call(self, name, *arguments)
+    trap.unlink()
+    helper = await self._ready()
+    def kill():
+        os.kill(os.getpid() if victim == "agent" else helper.process.pid, signal.SIGKILL)
+    if when == "before":
+        kill()
+    elif when == "during":
+        asyncio.get_running_loop().call_later(0.02, kill)
+    try:
+        return await call(self, name, *arguments)
+    finally:
+        if when == "after":
+            kill()
+
+Checkpointer._call = trapped
+runpy.run_module("gpuslice", run_name="__main__")
+"""
+STEPS = [
+    "before GetState",
+    "before Lock",
+    "after Lock",
+    "before Checkpoint",
+    "during Checkpoint",
+    "after Checkpoint",
+    "before Restore",
+    "during Restore",
+    "after Restore",
+    "before Unlock",
+    "after Unlock",
+]
+# Each restart of the agent takes half a second of CPU time.
+QUICK = ("after Lock", "during Checkpoint", "during Restore")
+
+
+@pytest.fixture(scope="module")
+def trapped_node(tmp_path_factory):
+    with node(tmp_path_factory.mktemp("node"), program=("-c", TRAP)) as machine:
+        suspend(machine, machine.add())  # The round trip.
+        machine.clear()
+        yield machine
+
+
+@pytest.fixture
+def machine(trapped_node):
+    yield trapped_node
+    trapped_node.clear()
+
+
+@pytest.mark.parametrize(
+    ("victim", "step"),
+    [
+        *(("helper", step) for step in STEPS),
+        *(pytest.param("agent", step, marks=() if step in QUICK else pytest.mark.long) for step in STEPS),
+    ],
+)
+def test_a_kill_at_any_step_loses_nothing(machine, victim, step):
+    name = machine.add(4 * GIB)
+    programs = [fill(machine.puppet(name), size) for size in (MIB, GIB)]
+    trap = machine.directory / "trap"
+    trap.write_text(f"{victim} {step}")
+
+    def ask_until(call, phase):
+        """Asks once, as the plugin does: the next agent must carry on by itself."""
+        with suppress(control.AgentUnavailable):
+            asyncio.run(call(machine.directory, (name,)))
+
+        def reached():
+            try:
+                return activity(machine, name).phase is phase
+            except control.AgentUnavailable:
+                assert machine.agent.wait() == -signal.SIGKILL and victim == "agent"
+                machine.start_agent()
+
+        eventually(reached)
+
+    ask_until(control.suspend, Phase.SUSPENDED)
+    assert list(map(machine.held, programs)) == [0, 0]
+    programs[0].send(READ)
+    ask_until(control.resume, Phase.RUNNING)
+    assert not trap.exists()
+    assert programs[0].receive(60) and intact(programs[1])
+    eventually(lambda: not list(machine.directory.glob("records/*.suspension")))
+
+
+def test_a_call_that_came_while_no_agent_ran_is_seen_by_the_next(machine):
+    name = machine.add()
+    program, dying = fill(machine.puppet(name), MIB), machine.puppet(name)
+    before = suspend(machine, name).host_memory
+    machine.kill_agent()
+    program.send(READ)
+    dying.kill()
+    machine.start_agent()
+    eventually(lambda: activity(machine, name).waiting_for)
+    eventually(lambda: 0 < activity(machine, name).host_memory < before)
+    assert activity(machine, name).phase is Phase.SUSPENDED and machine.held(program) == 0
+    resume(machine, name)
+    assert program.receive(60)
+
+
+def test_a_slice_whose_record_is_damaged_is_resumed(machine):
+    name = machine.add()
+    program = fill(machine.puppet(name), MIB)
+    suspend(machine, name)
+    machine.kill_agent()
+    (machine.directory / f"records/{name}.suspension").write_bytes(b'{"format":1,"id\xff')
+    machine.start_agent()
+    assert intact(program)
+
+
+def test_a_record_of_the_first_format_from_before_a_reboot_leaves_its_slice_suspended(tmp_path):
+    shutil.copytree(Path(__file__).with_name("records-v1"), tmp_path / "records")
+    sample = Path(__file__).with_name("suspension-1.json")
+    shutil.copy(sample, tmp_path / "records/claim.suspension")
+    gone = json.loads(sample.read_text()) | {"ids": ["gone"]}
+    (tmp_path / "records/gone.suspension").write_text(json.dumps(gone))
+    with node(tmp_path) as machine:
+        found = activity(machine, "claim")
+        assert (found.phase, found.host_memory) == (Phase.SUSPENDED, 0)
+        resume(machine, "claim")
+        reaches(machine, "claim", Phase.RUNNING)
+        assert list(tmp_path.glob("records/*.suspension")) == []
