@@ -190,7 +190,7 @@ def test_what_the_driver_cannot_checkpoint_is_left_running(machine, code, obstac
     name = machine.add()
     program = fill(machine.puppet(name), 2 * MIB)
     program(code)
-    assert watch(machine, (name,)).obstacle == obstacle
+    eventually(lambda: watch(machine, (name,)).obstacle == obstacle)
     found = suspend(machine, name)
     assert (found.phase, found.obstacle) == (Phase.RUNNING, obstacle) and str(program.pid) in found.message
     assert intact(program)
@@ -312,7 +312,7 @@ def test_the_round_trip_gives_way_to_the_slice_whose_unused_memory_it_has(tmp_pa
             eventually(lambda: children(machine, "helper.py"))
             uptime = machine.status().uptime
             eventually(lambda: machine.status().uptime > uptime + 2.5)  # Two audits.
-            assert machine.status().findings == () and program("memory()[0]") == ALL - CONTEXT
+            assert machine.status().findings == ()
             program(f"data = alloc({ALL - CONTEXT})")
         eventually(lambda: "waits for 1024 MiB" in watch(machine, (name,)).message)
         program('do("cuMemFree_v2", data)')

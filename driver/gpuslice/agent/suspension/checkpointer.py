@@ -30,6 +30,7 @@ NOT_SUPPORTED = 801
 # A restore that runs out of memory gives the first, and every later one the second.
 _NO_SECOND_TRY = (2, 304)
 _START_SECONDS = 60.0
+_LAST_CALLS_SECONDS = 20.0  # When the agent stops, so that a copy is not cut short.
 _SLOWEST_COPY = 200e6  # Bytes a second, which is a tenth of what drivers are known to do.
 _PAUSE_SECONDS = 0.02
 
@@ -88,9 +89,12 @@ class Cuda:
         )
 
 
-async def end(child: asyncio.subprocess.Process | None) -> None:
-    """Kills a child, and does not wait long for one that is stuck in the driver."""
-    if child:
+async def end(child: asyncio.subprocess.Process | None, seconds: float = 0) -> None:
+    """Gives a child so long to end, kills it, and does not wait long if it is stuck in the driver."""
+    if child and child.stdin:
+        child.stdin.close()
+        with suppress(TimeoutError):
+            await asyncio.wait_for(child.wait(), seconds)
         with suppress(ProcessLookupError):
             child.kill()
         with suppress(TimeoutError):
@@ -221,4 +225,4 @@ class Checkpointer:
             for answer in helper.answers.values():
                 if not answer.done():
                     answer.set_result((NO_ANSWER, 0))
-            await end(helper.process)
+            await end(helper.process, _LAST_CALLS_SECONDS if helper.answers else 0)
