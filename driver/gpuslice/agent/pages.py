@@ -83,14 +83,20 @@ _REPORTS = slice(8 * Word.SPARSE_TIME, 8 * Word.YIELD_TO)
 _MORE_REPORTS = slice(8 * Word.MEETING_TIME, 8 * Word.EDGES)
 _FUTEX = 98 if platform.machine() == "aarch64" else 202
 _FUTEX_WAKE = 1
-_syscall = ctypes.CDLL(None).syscall
+_syscall = ctypes.CDLL(None, use_errno=True).syscall
+# The kernel's own numbers, since conda's Python is built without `os.memfd_create` and the seals.
+_MEMFD_CREATE = 279 if platform.machine() == "aarch64" else 319
+_CLOEXEC_AND_SEALABLE = 3
+_ADD_SEALS = 1033
+_NO_SHRINK_GROW_OR_SEAL = 7
 
 
 def _sealed(name: str, size: int) -> tuple[int, mmap.mmap]:
-    file = os.memfd_create(name, os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+    if (file := _syscall(_MEMFD_CREATE, name.encode(), _CLOEXEC_AND_SEALABLE)) < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     try:
         os.ftruncate(file, size)
-        fcntl.fcntl(file, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL)
+        fcntl.fcntl(file, _ADD_SEALS, _NO_SHRINK_GROW_OR_SEAL)
         return file, mmap.mmap(file, size)
     except OSError:
         os.close(file)
