@@ -250,7 +250,14 @@ async def _sizes(page: Page) -> tuple[int, int]:
 
 
 def _timed_report(plane: ControlPlane, by: str, since: int) -> tuple[float, float, int]:
-    command = [sys.executable, "-m", "gpuslice", "usage", "-A", "--json", f"--kubeconfig={plane.kubeconfig}"]
+    # An installed command has its bytecode. Here the first run makes it, whatever the shell says.
+    python = [
+        "env",
+        "PYTHONDONTWRITEBYTECODE=",
+        f"PYTHONPYCACHEPREFIX={plane.directory}/code",
+        sys.executable,
+    ]
+    command = [*python, "-m", "gpuslice", "usage", "-A", "--json", f"--kubeconfig={plane.kubeconfig}"]
     began, before = time.monotonic(), os.times()
     done = subprocess.run(
         [*command, f"--by={by}", f"--since={format_instant(since / 1000)}"], capture_output=True, check=True

@@ -1,6 +1,8 @@
 """What is read for advice, and which workload a name stands for."""
 
 import asyncio
+import json
+from types import SimpleNamespace
 
 import pytest
 
@@ -10,7 +12,7 @@ from gpuslice.commands.advise.gathering import gather, workloads_named
 from gpuslice.commands.advise.judging import advise
 from gpuslice.commands.targets.arguments import read_targets
 from gpuslice.kube.errors import ApiError
-from tests.advise.test_judging import NOW, job
+from tests.advise.test_judging import NOW, Team, job
 from tests.usage.rig import DAY, GIB, Rig
 
 
@@ -50,3 +52,20 @@ def test_a_workload_is_named_with_or_without_its_kind(word):
 def test_a_name_that_is_no_workload_never_stands_for_more_than_it_says(word, told):
     with pytest.raises(BadInput, match=told):
         named(word)
+
+
+@pytest.mark.parametrize("word", ["deploy/web", "deployments/web", "deployment.apps/web", "web"])
+def test_a_deployment_is_named_as_kubectl_names_it(word):
+    async def discover(method, path, **_):
+        names = {"resource": "deployments", "singularResource": "deployment", "shortNames": ["deploy"]}
+        kind = names | {"responseKind": {"kind": "Deployment"}, "scope": "Namespaced", "verbs": ["list"]}
+        apps = {"metadata": {"name": "apps"}, "versions": [{"version": "v1", "resources": [kind]}]}
+        return json.dumps({"items": [apps] * (path == "/apis")}).encode()
+
+    owner = {"kind": "ReplicaSet", "name": "web-5d8f", "uid": "w", "controller": True}
+    team = Team().runs(20, 30, meta={"ownerReferences": [owner], "labels": {"pod-template-hash": "5d8f"}})
+    team.name = "deployment/web"
+    facts = Facts("team", NOW, team.used(5, 25).pages, team.pods, team.claims)
+    only = asyncio.run(workloads_named(SimpleNamespace(request=discover), facts, *read_targets([word])))
+    (row,) = advise(facts, only=only).rows
+    assert (row.workload, row.slices, str(row.advised)) == ("deployment/web", 1, "6Gi, 30%")

@@ -11,10 +11,11 @@ from gpuslice.api.grant import APPLIED, Grant, GrantStatus, SliceSize, device_st
 from gpuslice.api.meta import Condition
 from gpuslice.api.receipt import ChargedDevice, Receipt, with_receipt
 from gpuslice.api.resource import ResourceClaim, ResourceClaimTemplate
+from gpuslice.api.suspension import Activity, Cause, Suspension
 from gpuslice.api.times import format_instant
 from gpuslice.commands.advise.facts import Facts
 from gpuslice.commands.advise.judging import advise
-from gpuslice.commands.advise.objects import CronJob, Pod
+from gpuslice.commands.diagnosis.pod_templates import CronJob, Pod
 from gpuslice.scheduling.cluster.resources import UNIT
 from tests.cli.running import gpuslice
 from tests.controller import manifests
@@ -83,6 +84,25 @@ class Team:
         )
         return self
 
+    def suspended(self, *, hours=0, resumed=False):
+        """Its first slice was suspended, or resumed, a minute ago. These last `hours` held nothing."""
+        claim, size = self.claims[0], SliceSize(memory=self.size[0] * GIB, compute=self.size[1])
+        why = None if resumed else Suspension(cause=Cause.IDLE, since=0)
+        grant = Grant(
+            generation=2, figures=size, before=size, suspension=why, activity=Activity(suspended=not resumed)
+        )
+        at = format_instant(NOW / 1000 - 60)
+        done = Condition(type=APPLIED, status="True", observed_generation=2, last_transition_time=at)
+        change = claim.status.allocation.devices.results[0], GrantStatus(grant=grant, conditions=(done,))
+        self.claims[0] = replace(
+            claim, status=replace(claim.status, devices=device_statuses(claim, [change]))
+        )
+        for hour in range(hours):
+            figures = Figures(slice_memory=self.size[0] * 1024, slice_compute=self.size[1], saved=HOUR)
+            page = Page(period="hour", start=NOW - (hour + 1) * HOUR, through=NOW)
+            self.pages.append(page.with_rows({Series("q", "team", self.name, "A100"): figures}))
+        return self
+
     def has_template(self, memory, compute):
         made = manifests.template("t", manifests.request(memory=f"{memory}Gi", compute=compute))
         self.more["templates"] = {"team/t": convert(made, ResourceClaimTemplate)}
@@ -107,6 +127,9 @@ CASES = {
     "a full slice is not told to grow": (job(10, 30).used(10, 25), []),
     "memory far above the peak": (job(20, 30).used(5, 25), ["shrink 6Gi, 30%"]),
     "time far above its use": (job(10, 80).used(8, 10), ["shrink 10Gi, 15%"]),
+    "suspended hours do not show that it needs nothing": (job(10, 30).suspended(hours=48), []),
+    "they do not lower its needs either": (job(10, 30).used(8, 25, ago=48).suspended(hours=48), []),
+    "being resumed is no resize": (job(20, 30).used(5, 25).suspended(resumed=True), ["shrink 6Gi, 30%"]),
     "a short burst does not keep a guarantee": (job(10, 80).used(8, 10, burst=100), ["shrink 10Gi, 25%"]),
     "one busy hour keeps it": (job(10, 80).used(8, 1).used(8, 70, hours=1, ago=48), []),
     "one old peak keeps the memory": (job(20, 30).used(2, 25).used(15, 25, hours=1, ago=90), []),
@@ -279,3 +302,15 @@ def test_advice_covers_the_peak_and_once_taken_is_not_followed_by_more(memory, c
 def test_a_mistake_shows_before_any_connection(words, told):
     ran = gpuslice("advise", *words.split())
     assert ran.status == 2 and told in ran.err
+
+
+def test_a_suspended_slice_frees_nothing_and_is_not_resumed_by_a_resize():
+    report = job(20, 30).runs(20, 30).used(5, 25).suspended().report()
+    assert [claim.key for claim in report.changes[0].claims] == ["team/p1"]
+    assert report.rows[0].freed_gpus == pytest.approx(0.2)
+    alone = job(20, 30).used(5, 25).suspended().report()
+    assert not (alone.changes or alone.rows[0].resizable) and "suspended" in alone.rows[0].steps[0]
+
+
+def test_a_slice_that_was_suspended_throughout_is_said_to_have_been():
+    assert "not suspended" in job(10, 30).suspended(hours=48).report().notes[0]

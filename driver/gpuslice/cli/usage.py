@@ -1,6 +1,10 @@
 """Defines the command `gpuslice usage`."""
 
+import gc
+import json
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import UTC, datetime
 from itertools import compress
 from typing import TYPE_CHECKING, Annotated
@@ -12,6 +16,7 @@ from gpuslice.cli import options, terminal
 from gpuslice.cli.interrupts import run_async
 
 if TYPE_CHECKING:
+    from gpuslice.accounting.pages import Page
     from gpuslice.commands.usage.history import History
     from gpuslice.commands.usage.report import Report, Row
 
@@ -20,7 +25,18 @@ app = typer.Typer()
 _HEADING = ("HELD", "BORROWED", "USED", "IDLE", "UNKNOWN", "PEAK MEMORY", "WAITED", "EVICTIONS")
 
 
+@contextmanager
+def _without_collecting() -> Iterator[None]:
+    """Saves a fifth of a large report's time. It makes a million objects, and no cycles."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
+
+
 @app.command("usage")
+@_without_collecting()
 def usage(
     since: Annotated[
         str,
@@ -63,17 +79,17 @@ def usage(
     span = history.instant_of("--since", since, now), history.instant_of("--until", until, now), now
     history.span_of(*span)  # A mistake shows before any connection is made.
 
-    async def ask() -> tuple["History", str]:
+    async def ask() -> tuple["History", Iterator["Page"], str]:
         async with options.connect_to_cluster(kubeconfig, context, namespace, all_namespaces) as (
             client,
             where,
         ):
-            return await history.read(client, where, *span), where
+            return *await history.fetch(client, where, *span), where
 
-    found, where = run_async(ask())
-    summed = report.report(found.pages, by, where, found.prices)
-    if as_json:
-        terminal.say_json(msgspec.to_builtins(summed.rows))
+    found, pages, where = run_async(ask())
+    summed = report.report(pages, by, where, found.prices)
+    if as_json:  # `json` would indent in Python, several times more slowly.
+        typer.echo(msgspec.json.format(json.dumps(msgspec.to_builtins(summed.rows)), indent=2))
     elif as_csv:
         typer.echo(spreadsheet.as_csv(summed.rows), nl=False)
     elif summed.rows:

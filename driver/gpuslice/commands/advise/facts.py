@@ -16,8 +16,8 @@ from gpuslice.api.resource import Allocation, ResourceClaim, ResourceClaimTempla
 from gpuslice.api.share import ALL_COMPUTE, share_of
 from gpuslice.api.times import parse_instant
 from gpuslice.api.usage import HeldSlice
-from gpuslice.commands.advise.objects import CronJob, Pod
 from gpuslice.commands.advise.rows import Size
+from gpuslice.commands.diagnosis.pod_templates import CronJob, Pod
 from gpuslice.commands.resize.claims import resize_progress
 from gpuslice.commands.resize.progress import State
 from gpuslice.scheduling.cluster.resources import UNIT
@@ -60,6 +60,7 @@ class Running:
     resized_at: int
     """When its size last changed, or 0."""
     awaits_resize: bool
+    is_suspended: bool
 
 
 @dataclass
@@ -161,10 +162,12 @@ def _slice(
     in_use: int,
 ) -> Running:
     status = grant_status_of(claim, result)
-    now = status.in_force if status else share_of(allocation, result, device.memory)
+    is_granted = status and status.grant.generation and result.share_id
+    now = status.in_force if status and is_granted else share_of(allocation, result, device.memory)
     whole = now.memory >= device.memory
     limit = None if now.limit == ALL_COMPUTE and not whole else now.limit
-    answer = status.answer if status else None
+    # A grant that leaves the size alone suspends or resumes it.
+    answer = status.answer if status and status.grant.figures != status.grant.before else None
     changed = answer.last_transition_time if answer and answer.status == "True" else None
     asked = claim.metadata.annotations.get(RESIZE, "")
     return Running(
@@ -177,4 +180,5 @@ def _slice(
         resized_at=int(parse_instant(changed) * 1000) if changed else 0,
         awaits_resize=bool(asked)
         and resize_progress(claim.metadata.uid, asked, [claim]).state is State.WAITING,
+        is_suspended=bool(status and (status.suspended or status.grant.suspension)),
     )

@@ -5,7 +5,7 @@ from gpuslice.accounting.retention import KEPT, floor
 from gpuslice.accounting.subjects import workload_of
 from gpuslice.api.errors import BadInput
 from gpuslice.commands.advise.facts import Facts, workloads_of
-from gpuslice.commands.advise.objects import CRON_JOBS, PODS
+from gpuslice.commands.diagnosis.pod_templates import CRON_JOBS, PODS
 from gpuslice.commands.diagnosis.reader import ClusterReader, if_allowed
 from gpuslice.commands.targets.arguments import Target
 from gpuslice.commands.targets.discovery import discover

@@ -13,11 +13,11 @@ from gpuslice.api.resizing import Resize
 from gpuslice.api.share import ALL_COMPUTE
 from gpuslice.commands.advise.evidence import Evidence, evidence_of
 from gpuslice.commands.advise.facts import Facts, Running, Workload, last_size, workloads_of
-from gpuslice.commands.advise.objects import Pod
 from gpuslice.commands.advise.programs import filling_program
 from gpuslice.commands.advise.rows import Action, Advice, Change, Report, Size
 from gpuslice.commands.advise.sizing import MIN_REFUSALS, Case, Verdict, is_unused, verdict_on
 from gpuslice.commands.advise.templates import asked_by, step_for_later
+from gpuslice.commands.diagnosis.pod_templates import Pod
 from gpuslice.commands.diagnosis.words import format_age, join_names
 
 MIN_HISTORY = 3600.0
@@ -133,6 +133,8 @@ def _judge(group: _Group, facts: Facts, min_history: float) -> tuple[Advice, Cha
 def _doubt(group: _Group, evidence: Evidence, now: int, min_history: float) -> str:
     """Returns why the history cannot be relied on, or nothing."""
     least, needed = min_history * 1000, format_age(min_history)
+    if evidence.measured < least and any(each.figures.saved for each in group.workload.periods):
+        return f"less than {needed} has been measured while it was not suspended"
     if group.workload.periods and not evidence.is_mostly_measured and _held_for(group.workload) >= least:
         return "most of the time was not measured"
     if evidence.measured < least or not evidence.is_mostly_measured:
@@ -146,7 +148,7 @@ def _doubt(group: _Group, evidence: Evidence, now: int, min_history: float) -> s
 
 def _held_for(workload: Workload) -> int:
     """Returns the least time for which it can have held its slices."""
-    between = workload.periods[1:-1]
+    between = [each for each in workload.periods[1:-1] if not each.figures.saved]
     held = sum(each.figures.held for each in workload.periods) // max(1, len(workload.running))
     return max(held, sum(each.length for each in between))
 
@@ -186,7 +188,10 @@ def _change(group: _Group, verdict: Verdict, *, keeps_memory: bool) -> Change | 
         compute=advised.compute if advised.compute != size.compute and not advised.whole else None,
         limit=advised.limit if advised.limit != size.limit else None,
     )
-    return Change(list(claims.values()), wanted)
+    if suspended := {each.claim.key for each in group.slices if each.is_suspended}:
+        verdict.steps.append("A resize would resume a suspended slice, so each is left alone until it runs.")
+    running = [claim for key, claim in claims.items() if key not in suspended]
+    return Change(running, wanted) if running else None
 
 
 def _action(size: Size, advised: Size) -> Action:
@@ -212,6 +217,7 @@ def _row(
         _charge(group.size, each.device.memory)
         - (0 if action == "release" else _charge(verdict.size, each.device.memory))
         for each in group.slices
+        if not each.is_suspended  # It is charged nothing as it is.
     )
     if len(workload.running) > 1:
         reasons.append(f"The peaks are the highest among its {len(workload.running)} slices.")

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from gpuslice.commands.advise.objects import Container, Pod
+from gpuslice.commands.diagnosis.pod_templates import Container, Pod
 
 
 class Program(NamedTuple):

@@ -7,40 +7,17 @@ import msgspec
 import yaml
 
 from gpuslice.api.errors import BadInput
-from gpuslice.api.meta import Object, Struct
-from gpuslice.commands.diagnosis.objects import Container, Named
+from gpuslice.api.meta import Struct
+from gpuslice.commands.diagnosis.objects import Container
+from gpuslice.commands.diagnosis.pod_templates import DEPLOYMENTS
 from gpuslice.commands.diagnosis.reader import ClusterReader
 from gpuslice.commands.doctor.versions import Version, parse_version
-from gpuslice.kube.kinds import CONFIG_MAPS, Kind
+from gpuslice.kube.kinds import CONFIG_MAPS
 
 _FILE = "controller_manager_config.yaml"
 _DEFAULT_NAMESPACE = "kueue-system"
 _COUNTS_CLAIMS: Version = (0, 18, 0)
 _WAITS_FOR_PODS: Version = (0, 19, 0)
-
-
-class _Volume(Struct, frozen=True, kw_only=True):
-    config_map: Named | None = None
-
-
-class _PodSpec(Struct, frozen=True, kw_only=True):
-    containers: tuple[Container, ...] = ()
-    volumes: tuple[_Volume, ...] = ()
-
-
-class _Template(Struct, frozen=True, kw_only=True):
-    spec: _PodSpec = _PodSpec()
-
-
-class _DeploymentSpec(Struct, frozen=True, kw_only=True):
-    template: _Template = _Template()
-
-
-class _Deployment(Object, frozen=True, kw_only=True):
-    spec: _DeploymentSpec = _DeploymentSpec()
-
-
-_DEPLOYMENTS = Kind("apps/v1", "Deployment", "deployments", _Deployment)
 
 
 class ClassMapping(Struct, frozen=True, kw_only=True):
@@ -81,7 +58,7 @@ class KueueSetup:
 
 async def read_setup(reader: ClusterReader) -> KueueSetup | None:
     """Returns None if Kueue's manager is not found. Raises `BadInput` if its configuration is invalid."""
-    found = await reader.list_all(_DEPLOYMENTS, labels="control-plane=controller-manager")
+    found = await reader.list_all(DEPLOYMENTS, labels="control-plane=controller-manager")
     # Anyone can create a Deployment like it in a namespace of their own.
     for deployment in sorted(
         found.values(),

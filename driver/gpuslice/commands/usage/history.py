@@ -72,6 +72,15 @@ async def read(
 
     With `hourly`, even whole days come as pages of an hour, which must still be kept.
     """
+    history, pages = await fetch(client, namespace, since, until, now, hourly=hourly)
+    history.pages += pages
+    return history
+
+
+async def fetch(
+    client: Client, namespace: str, since: int, until: int, now: int, *, hourly: bool = False
+) -> tuple[History, Iterator[Page]]:
+    """Is like `read`, but unpacks one page at a time, for speed. The notes are complete after the last."""
     history = History(*span_of(since, until, now))
     # The latest pages are read first: whatever has left them by then is in a record.
     try:
@@ -83,16 +92,23 @@ async def read(
     parts = list(_parts_of(history.since, history.until, hourly))
     kind = RECORDS if source else CLUSTER_RECORDS
     listings = await asyncio.gather(*(client.list(kind, source, labels=selector_for(*e)) for e in parts))
-    for (period, start, end), listing in zip(parts, listings, strict=True):
-        texts = ((f"{kind.name} {e.metadata.name}", text) for e in listing.items for text in e.data.values())
-        stored = {page.start: page for page in _readable(texts, history) if start <= page.start < end}
-        history.pages += stored.values()
-        for page in (each for each in recent if start <= each.start < end):
-            whole = stored.get(floor(page.start, LENGTH[period]))
-            if whole is None or whole.through < page.through:
-                history.pages.append(page)
+
+    def pages() -> Iterator[Page]:
+        for (period, start, end), listing in zip(parts, listings, strict=True):
+            texts = (
+                (f"{kind.name} {e.metadata.name}", text) for e in listing.items for text in e.data.values()
+            )
+            stored: dict[int, int] = {}  # What each page has been added to until, by its start.
+            for page in _readable(texts, history):
+                if start <= page.start < end and page.start not in stored:
+                    stored[page.start] = page.through
+                    yield page
+            for page in (each for each in recent if start <= each.start < end):
+                if stored.get(floor(page.start, LENGTH[period]), -1) < page.through:
+                    yield page
+
     history.until = min(history.until, now)
-    return history
+    return history, pages()
 
 
 def _parts_of(since: int, until: int, hourly: bool) -> Iterator[tuple[Period, int, int]]:

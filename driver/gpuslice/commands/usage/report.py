@@ -5,11 +5,12 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
+from operator import attrgetter
 
 import msgspec
 
-from gpuslice.accounting.pages import HOUR, MIB, OTHER, Figures, Page, Series
+from gpuslice.accounting.pages import HOUR, MIB, OTHER, Figures, Page
 from gpuslice.accounting.subjects import label_in
 from gpuslice.api.errors import BadInput
 from gpuslice.api.queue import is_model
@@ -56,16 +57,12 @@ def check_grouping(by: str) -> None:
 
 def report(pages: Iterable[Page], by: str, namespace: str, prices: Sequence[Price]) -> Report:
     """Sums the rows of one namespace or, if that is empty, of all."""
-    name_of, sums = _naming(by, namespace), defaultdict[tuple[str, str], Figures](Figures)
-    for page in pages:
-        for series, figures in zip(page.series, page.figures, strict=True):
-            if not namespace or series.namespace == namespace:
-                sums[name_of(series), series.model].add(figures)
-    price_of = {model: _price_of(model, prices) for model in {model for _, model in sums}}
-    by_name, by_model = defaultdict[str, dict[str, Figures]](dict), defaultdict[str, Figures](Figures)
-    for (name, model), figures in sums.items():
-        by_name[name][model] = figures
-        by_model[model].add(figures)
+    by_name, parts = defaultdict[str, dict[str, Figures]](dict), defaultdict[str, list[Figures]](list)
+    for (name, model), group in _grouped(pages, by, namespace).items():
+        by_name[name][model] = figures = _sum(group)
+        parts[model].append(figures)
+    by_model = {model: _sum(each) for model, each in parts.items()}
+    price_of = {model: _price_of(model, prices) for model in by_model}
     if by == "model":  # A pod that waits has no model.
         by_name.pop(NONE, None)
     rows = [_row(name, each, price_of, waits=by != "model") for name, each in by_name.items()]
@@ -82,18 +79,38 @@ def report(pages: Iterable[Page], by: str, namespace: str, prices: Sequence[Pric
     return Report(rows, _row("total", by_model, price_of, waits=by != "model"), notes)
 
 
-def _naming(by: str, namespace: str) -> Callable[[Series], str]:
-    match by:
-        case "queue":
-            return lambda series: series.queue or NONE
-        case "namespace":
-            return lambda series: series.namespace
-        case "workload":
-            return lambda series: series.workload if namespace else f"{series.namespace}/{series.workload}"
-        case "model":
-            return lambda series: series.model or NONE
-    key = by.removeprefix("label:")
-    return lambda series: label_in(series.labels, key) or NONE
+def _grouped(pages: Iterable[Page], by: str, namespace: str) -> dict[tuple[str, str], list[Figures]]:
+    """Returns the figures by name and model. A week has 250,000, so each costs only a lookup."""
+    key_of = attrgetter("namespace", "model", "labels" if by.startswith("label:") else by)
+    alike = defaultdict[tuple[str, str, str], list[Figures]](list)
+    for page in pages:
+        for key, figures in zip(map(key_of, page.series), page.figures, strict=True):
+            alike[key].append(figures)
+    groups = defaultdict[tuple[str, str], list[Figures]](list)
+    for (own, model, value), group in alike.items():
+        if namespace in ("", own):
+            name = label_in(value, by.removeprefix("label:")) if by.startswith("label:") else value
+            groups[f"{own}/{name}" if by == "workload" and not namespace else name or NONE, model] += group
+    return groups
+
+
+def _sum(group: Sequence[Figures]) -> Figures:
+    """Adds up only the figures that a `Row` shows, which takes a third of the time of `Figures.add`."""
+    if len(group) == 1:
+        return group[0]
+    held = borrowed = measured = used = idle = waited = evictions = saved = peak = 0
+    for each in group:
+        held += each.held
+        borrowed += each.borrowed
+        measured += each.measured
+        used += each.used
+        idle += each.idle
+        waited += each.waited
+        evictions += each.evictions
+        saved += each.saved
+        if each.peak_memory > peak:
+            peak = each.peak_memory
+    return Figures(held, borrowed, measured, used, idle, waited, evictions, peak_memory=peak, saved=saved)
 
 
 def _price_of(product: str, prices: Sequence[Price]) -> float | None:
@@ -103,10 +120,9 @@ def _price_of(product: str, prices: Sequence[Price]) -> float | None:
 
 
 def _row(name: str, by_model: dict[str, Figures], price_of: dict[str, float | None], *, waits: bool) -> Row:
-    total, cost, saved_cost = Figures(), 0.0, 0.0
+    total, cost, saved_cost = _sum(list(by_model.values())), 0.0, 0.0
     priced = saved_priced = any(price is not None for price in price_of.values())
     for model, figures in by_model.items():
-        total.add(figures)
         cost += figures.held / HOUR * (price_of[model] or 0)
         priced &= not figures.held or price_of[model] is not None
         saved_cost += figures.saved / HOUR * (price_of[model] or 0)

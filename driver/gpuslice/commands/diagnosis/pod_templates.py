@@ -1,5 +1,6 @@
-"""Adds the fields that tell which program a pod runs, and what a CronJob's next pod will ask for."""
+"""Adds the fields that tell which program a pod runs and how it is set up, for pods and their templates."""
 
+from gpuslice.api import core
 from gpuslice.api.meta import Object, Struct
 from gpuslice.commands.diagnosis import objects
 from gpuslice.kube.kinds import Kind
@@ -14,24 +15,31 @@ class Container(objects.Container, frozen=True, kw_only=True):
     env: tuple[Variable, ...] = ()
 
 
+class Volume(core.Volume, frozen=True, kw_only=True):
+    config_map: objects.Named | None = None
+
+
 class PodSpec(objects.PodSpec, frozen=True, kw_only=True):
     containers: tuple[Container, ...] = ()
+    volumes: tuple[Volume, ...] = ()
 
 
 class Pod(objects.Pod, frozen=True, kw_only=True):
     spec: PodSpec = PodSpec()
 
 
-class JobSpec(Struct, frozen=True, kw_only=True):
+class TemplatedSpec(Struct, frozen=True, kw_only=True):
     template: Pod = Pod()
 
 
-class JobTemplate(Struct, frozen=True, kw_only=True):
-    spec: JobSpec = JobSpec()
+class Templated(Object, frozen=True, kw_only=True):
+    """A Deployment, a Job or any other object that makes pods from `spec.template`."""
+
+    spec: TemplatedSpec = TemplatedSpec()
 
 
 class CronJobSpec(Struct, frozen=True, kw_only=True):
-    job_template: JobTemplate = JobTemplate()
+    job_template: Templated = Templated()
 
 
 class CronJob(Object, frozen=True, kw_only=True):
@@ -39,4 +47,5 @@ class CronJob(Object, frozen=True, kw_only=True):
 
 
 PODS = Kind("v1", "Pod", "pods", Pod)
+DEPLOYMENTS = Kind("apps/v1", "Deployment", "deployments", Templated)
 CRON_JOBS = Kind("batch/v1", "CronJob", "cronjobs", CronJob)
