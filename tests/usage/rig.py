@@ -138,6 +138,7 @@ class Rig(Offline):
         )
         self.cache, self.informers = self.leader.cache, self.leader.informers
         self.accountant = self.leader.accountant
+        self.leader.suspender.do = lambda work, key: None  # A test writes the grants.
         self.accountant._poller.poll, self.accountant._poller.ask_replicas = self._poll, self._ask_replicas
 
     def fail_over(self):

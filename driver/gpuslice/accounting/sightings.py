@@ -64,7 +64,8 @@ def corrected(
     """
     theirs, ours = defaultdict[int, list[Sighting]](list), defaultdict[int, list[tuple[int, Sighting]]](list)
     for sighting in seen:
-        theirs[sighting.slice_id].append(sighting)
+        if sighting.at >= ledger.through - AWAITED_FOR:
+            theirs[sighting.slice_id].append(sighting)
         yield
     for index, event in enumerate(events[:]):
         if isinstance(event, Held | Released) and event.slice_id in theirs:
@@ -77,7 +78,6 @@ def corrected(
             _size(account.terms) if account and account.released is None else None,
             ledger.through,
         )
-        left = [each for each in left if each.at >= earliest - AWAITED_FOR]
         for index, event in (each for each in ours[slice_id] if each[1].at >= ledger.through):
             # An event that leaves the size as it was is for a new label or queue, which no replica sees.
             sizes = list(map(size_after, left))

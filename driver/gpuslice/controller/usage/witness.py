@@ -42,6 +42,8 @@ class Witness:
         try:
             self._stands_by.clear()
             self._leads.set()
+            await asyncio.sleep(_KEPT_FOR / 1000)
+            self.seen.clear()
             await asyncio.Future()
         finally:
             self._leads.clear()
