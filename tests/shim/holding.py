@@ -6,7 +6,7 @@ import platform
 from pathlib import Path
 
 from gpuslice.agent.pages import Word
-from tests.shim.machine import eventually
+from tests.shim.machine import GPUS, PUPPET, Puppet, eventually
 
 KNOCK = 23
 MANAGED, SHARED, NCCL = 1, 2, 4
@@ -43,6 +43,28 @@ def pages_of(machine, program):
         except FileNotFoundError:
             pass
     return sorted(found.values(), key=lambda page: page.row)
+
+
+def on_driver(machine, build, source, *flags):
+    """A program that has joined a slice on a driver of the test's own, for what the mock does not do."""
+    uuid = "".join(f"\\x{byte:02x}" for byte in bytes.fromhex(GPUS[0].uuid[4:].replace("-", "")))
+    source += f"""
+        int cuInit(void) {{ return 0; }}
+        int cuDeviceGetCount(int *count) {{ *count = 1; return 0; }}
+        int cuDeviceGetUuid(char *to) {{ __builtin_memcpy(to, "{uuid}", 16); return 0; }}
+    """
+    driver = build(source, "libcuda.so.1", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", *flags)
+    environment = machine.environment(machine.add()) | {"LD_LIBRARY_PATH": str(driver.parent)}
+    program = Puppet(machine.start(PUPPET, environment))
+    program('do("cuInit", 0)')
+    return program
+
+
+def sleeps(program):
+    """How often the shim's threads for holding and for the work in flight have gone to sleep."""
+    statuses = [(task / "status").read_text() for task in Path(f"/proc/{program.pid}/task").iterdir()]
+    ours = [status for status in statuses if status.split()[1] in ("gpuslice", "gpuslice-hold")]
+    return sum(int(status.split("\nvoluntary_ctxt_switches:")[1].split()[0]) for status in ours)
 
 
 class Suspender:

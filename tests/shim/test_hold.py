@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from gpuslice.gpu import mock_files
-from tests.shim.holding import Suspender, pages_of
+from tests.shim.holding import Suspender, pages_of, sleeps
 from tests.shim.machine import CONTEXT, GIB, PUPPET, Puppet, eventually
 
 PRELUDE = """
@@ -52,13 +52,6 @@ def started(machine, *slices):
 
 def has_answered(program):
     return bool(select.select([program.process.stdout], [], [], 0)[0])
-
-
-def sleeps(program):
-    """How often the shim's threads for holding and for the work in flight have gone to sleep."""
-    statuses = [(task / "status").read_text() for task in Path(f"/proc/{program.pid}/task").iterdir()]
-    ours = [status for status in statuses if status.split()[1] in ("gpuslice", "gpuslice-hold")]
-    return sum(int(status.split("\nvoluntary_ctxt_switches:")[1].split()[0]) for status in ours)
 
 
 def await_quiet(program):

@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests.shim.holding import MANAGED, NCCL, SHARED, Suspender, pages_of
-from tests.shim.machine import GPUS, PUPPET, Puppet, eventually
+from tests.shim.holding import MANAGED, NCCL, SHARED, Suspender, on_driver, pages_of
+from tests.shim.machine import eventually
 
 PRELUDE = """
 def on(kind=1): return buffer("iiii", kind, 1, 1, 0)
@@ -116,7 +116,7 @@ def test_the_next_agent_is_told_of_obstacles_and_of_the_last_call(own_machine):
 # What the mock does not have. Everything succeeds, and every pointer is to managed memory.
 MAKERS = """cuMulticastCreate cuImportExternalMemory cuExternalMemoryGetMappedBuffer cuImportExternalSemaphore
     cuIpcOpenEventHandle cuLibraryGetManaged cuModuleGetGlobal_v2 cuMemPoolCreate cuMemPoolImportPointer"""
-OTHERS = """cuInit cuMemRelease cuDestroyExternalMemory cuMemFree_v2 cuDestroyExternalSemaphore
+OTHERS = """cuMemRelease cuDestroyExternalMemory cuMemFree_v2 cuDestroyExternalSemaphore
     cuEventDestroy_v2 cuIpcGetEventHandle cuLibraryUnload cuModuleUnload cuMemPoolDestroy
     cuLogicalEndpointCreate cuLogicalEndpointDestroy cuMemGetHandleForAddressRange"""
 AGREEABLE_DRIVER = "\n".join(
@@ -127,8 +127,6 @@ AGREEABLE_DRIVER = "\n".join(
         "int cuIpcOpenMemHandle_v2(long *made) { *made = 64; return 0; }",
         "int cuIpcCloseMemHandle(void) { return 0; }",
         "int cuPointerGetAttributes(int n, int *which, int **to) { if (*which == 8) **to = 1; return 0; }",
-        "int cuDeviceGetCount(int *count) { *count = 1; return 0; }",
-        'int cuDeviceGetUuid(char *to) { __builtin_memcpy(to, "UUID", 16); return 0; }',
     ]
 )
 BEYOND_THE_MOCK = {
@@ -161,14 +159,9 @@ BEYOND_THE_MOCK = {
 }
 
 
-def test_obstacles_that_the_mock_cannot_make(machine, build, tmp_path):
-    uuid = "".join(f"\\x{byte:02x}" for byte in bytes.fromhex(GPUS[0].uuid[4:].replace("-", "")))
-    build(
-        AGREEABLE_DRIVER.replace("UUID", uuid), "libcuda.so.1", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1"
-    )
-    environment = machine.environment(machine.add()) | {"LD_LIBRARY_PATH": str(tmp_path)}
-    program = Puppet(machine.start(PUPPET, environment))
-    program(PRELUDE), program('do("cuInit", 0)')
+def test_obstacles_that_the_mock_cannot_make(machine, build):
+    program = on_driver(machine, build, AGREEABLE_DRIVER)
+    program(PRELUDE)
     (page,) = pages_of(machine, program)
     for name, case in BEYOND_THE_MOCK.items():
         follow(program, page, name, *case)

@@ -35,3 +35,7 @@ bool is_drivers_code(uintptr_t address);
 void note_threads(void);
 unsigned look_for_strays(void);
 void strays_after_fork(void);
+
+/* frames.c */
+size_t read_words(uintptr_t from, uintptr_t *words, size_t count);
+uintptr_t caller_of_libc(uintptr_t counter, uintptr_t *sp);

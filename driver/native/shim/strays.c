@@ -1,9 +1,7 @@
 /* Finds a thread whose call got past the stubs, and is blocked in the driver of a checkpointed process.
  *
  * The CUDA runtime calls through private tables, and checks that nobody has replaced them. A signal would disturb the
- * program, so we ask the kernel where each thread sleeps, and look for the driver's return addresses just above that.
- * One may be left over from an earlier call. That resumes the slice needlessly, but only once: a thread is not
- * suspected at the place where it slept when the hold began. */
+ * program, so we ask the kernel where each thread sleeps, and see whether the driver made that call. */
 #include <dirent.h>
 #include <fcntl.h>
 #include <link.h>
@@ -48,24 +46,24 @@ bool is_drivers_code(uintptr_t address) {
     return address < code_until && address >= code_from;
 }
 
-/* Reads through the kernel, since the thread may end meanwhile and take its stack with it. */
-static bool points_into_driver(uintptr_t from, size_t count) {
+static bool is_drivers_or_ours(uintptr_t address) {
+    extern const char __ehdr_start[] __attribute__((visibility("hidden"))), __etext[] __attribute__((visibility("hidden")));
+    return is_drivers_code(address) || (address >= (uintptr_t)__ehdr_start && address < (uintptr_t)__etext);
+}
+
+static bool points_to(bool (*is_wanted)(uintptr_t), uintptr_t from, size_t count) {
     uintptr_t words[count];
-    int memory = open("/proc/self/mem", O_RDONLY | O_CLOEXEC);
-    if (memory < 0) return false;
-    ssize_t got = pread(memory, words, sizeof words, from);
-    close(memory);
-    for (ssize_t i = 0; i < got / (ssize_t)sizeof *words; i++)
-        if (is_drivers_code(words[i])) return true;
+    for (size_t i = read_words(from, words, count); i--;)
+        if (is_wanted(words[i])) return true;
     return false;
 }
 
-/* The driver's own threads always sleep in it. glibc's record of a thread names the function that it began with, some
- * way behind its list of robust mutexes, and the kernel knows where that list is. */
-static bool is_drivers_thread(long thread) {
+/* The driver's own threads always sleep in it, and ours have its addresses on their stacks. glibc's record of a thread
+ * names the function that it began with, some way behind its list of robust mutexes, whose place the kernel knows. */
+static bool is_programs(long thread) {
     uintptr_t list;
-    return thread != getpid() && !syscall(SYS_get_robust_list, thread, &list, &(size_t){0}) &&
-           points_into_driver(list, BEHIND_LIST);
+    return thread == getpid() || syscall(SYS_get_robust_list, thread, &list, &(size_t){0}) ||
+           !points_to(is_drivers_or_ours, list, BEHIND_LIST);
 }
 
 /* The kernel's line ends with the stack pointer and the program counter. False for a thread that is running. */
@@ -84,10 +82,12 @@ static bool find_sleeper(int threads, const char *name, struct sleeper *sleeper,
     return true;
 }
 
-/* The thread that looks is in a system call too, on a stack that holds what it has read of the others'. */
+/* Where the caller cannot be found, any of the driver's addresses near the top of the stack counts. One may be left over
+ * from an earlier call. That resumes the slice needlessly, but only once, since a thread is not suspected at the place
+ * where it slept when the hold began. */
 static bool sleeps_in_driver(struct sleeper sleeper, uintptr_t counter) {
-    if (sleeper.thread == syscall(SYS_gettid)) return false;
-    return (is_drivers_code(counter) || points_into_driver(sleeper.stack, NEAR)) && !is_drivers_thread(sleeper.thread);
+    uintptr_t caller = caller_of_libc(counter, &sleeper.stack);
+    return (caller ? is_drivers_code(caller) : points_to(is_drivers_code, sleeper.stack, NEAR)) && is_programs(sleeper.thread);
 }
 
 /* Calls `visit` with each thread that seems to sleep in the driver, until that returns true. */
