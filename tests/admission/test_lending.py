@@ -12,6 +12,9 @@ from gpuslice.scheduling.cache.slices.gpu import Role
 from gpuslice.scheduling.quota.policies import IdleRule, ReclaimRule
 from gpuslice.scheduling.quota.tree import QueueTree
 from gpuslice.scheduling.reasons import Reason
+from tests.admission.elastic import ElasticWorld
+from tests.admission.moving import MovingWorld
+from tests.admission.replicas import submit_replica
 from tests.admission.suspending import IDLE, PROTECTED, SUSPENDS, SuspendingWorld
 from tests.admission.world import machine, queue
 
@@ -272,3 +275,57 @@ def test_a_claim_that_is_made_again_under_its_name_does_not_inherit_the_suspensi
     world.cache.remove_claim(old)
     world.run()
     assert not world.cache.slices.suspended and not world.cluster.suspended and world.charged() == {"lab": 1}
+
+
+def test_a_slice_that_waits_on_a_dead_node_keeps_no_quota():
+    world = lab_and(gpus=2, lab={"limit": 1})
+    world.submit("lab-1")
+    world.suspend("lab-1", busy=True)
+    world.cache.workloads.set_stranded({world.jobs["lab-1"].placed[0][0].metadata.uid})
+    world.run()
+    world.submit("lab-2")
+    assert world.resident() == {"lab-2"}
+
+
+def test_notebooks_stay_together_with_those_that_are_suspended():
+    teams = queue("research", guarantee=2), queue("lab", guarantee=1, idle=IDLE)
+    world = SuspendingWorld([machine("a", 3)], *teams, placement="spread")
+    for number in range(3):
+        world.submit(f"lab-{number}", 0.2)
+        world.suspend(f"lab-{number}")
+    assert len(set(map(world.gpu_of, world.running()))) == 1
+
+
+def test_a_rollout_of_protected_replicas_goes_on_though_the_old_one_is_suspended():
+    world = lab_and(gpus=2, lab={"guarantee": 1})
+    submit_replica(world, "lab-old", 1, revision="a", labels=PROTECTED)
+    world.suspend("lab-old")
+    submit_replica(world, "lab-new", 1, revision="b", labels=PROTECTED)
+    assert world.resident() == {"lab-new"}
+
+
+class Moving(SuspendingWorld, MovingWorld):
+    pass
+
+
+def test_a_suspended_replica_is_not_moved_and_none_is_moved_into_its_room():
+    world = Moving([machine(name, 1) for name in "ab"], queue("lab", idle=IDLE), queue("web", guarantee=1))
+    world.replica("lab-api", 0.7, on="a", labels={"movable": "true"})
+    world.replica("web-api", 0.4, on="b", labels={"movable": "true"})
+    world.suspend("lab-api.0")
+    assert [each.node for each in world.cache.movable.by_key.values()] == ["b"]
+    world.submit("lab-train", nodeSelector={"kubernetes.io/hostname": "b"})
+    assert not world.moved and world.why("lab-train").reason is Reason.NO_FIT
+
+
+class Elastic(SuspendingWorld, ElasticWorld):
+    pass
+
+
+def test_a_gang_with_a_suspended_member_is_charged_for_the_rest_and_still_shrinks():
+    world = Elastic([machine("a", 4)], queue("red", idle=IDLE), queue("blue", guarantee=4))
+    world.gang("red-g", 2, 4)
+    world.suspend("red-g3")
+    assert world.charged() == {"red": 3}
+    world.submit("blue-1", 2)
+    assert world.victims_go() == ["red-g2"] and world.suspended() == {"red-g3": Cause.RECLAIMED}

@@ -98,6 +98,8 @@ def _moves(moved: Sequence[Movable], places: Sequence[Reservation]) -> tuple[Mov
 def _held_back(cache: Cache, pod: Pod) -> str:
     """Returns why a pod that is movable in itself is not in the plan."""
     admitted = cache.workloads.of_pod(pod)
+    if admitted and admitted.charged.suspended:
+        return "it is suspended, and a move would lose its state"
     if (movable := cache.movable.by_key.get(admitted.key if admitted else "")) is None:
         return "it is terminating, or shares its claim"
     if pod.status.phase != "Running":

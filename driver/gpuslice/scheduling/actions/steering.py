@@ -215,7 +215,7 @@ def _scarcity(cache: Cache, workload: Workload, slices: _Slices) -> _Scarcity | 
 def _may_have_another(cache: Cache, workload: Workload, quota: Quota) -> bool:
     """Returns whether the guarantee has a whole GPU left, beside those that the queue has some of."""
     gpus, slices = cache.unmovable.held_by(workload.queue)
-    other_work = sum(cache.usage.used[cache.usage.tree.own[workload.queue]].values()) - slices
+    other_work = max(sum(cache.usage.used[cache.usage.tree.own[workload.queue]].values()) - slices, 0)
     return gpus + UNIT * math.ceil(other_work / UNIT) + UNIT <= quota.guarantee
 
 

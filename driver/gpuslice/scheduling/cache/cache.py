@@ -345,7 +345,7 @@ class Cache:
             self.eviction_order.workload_changed(each)
             self.rights.workload_changed(each)
         self.slices.workload_changed(old, new)
-        states = (self.slices.state(claim.key) for claim in either.running.claims)
+        states = [self.slices.state(claim.key) for claim in either.running.claims]
         is_running = not any(each.suspension or each.suspending for each in states)
         if self.movable.update(either.key, new, is_running=is_running) and old:
             self.notify(ClusterEvent.DEVICE_FREED)  # It has just been marked movable.
@@ -354,7 +354,7 @@ class Cache:
         borrows = self.usage.borrows(either.charged.queue)
         if either.running.claims or (old and old.running.claims):
             self.borrowers.update(either.key, new, borrows)
-            self.unmovable.update(either.key, new)
+            self.unmovable.update(either.key, new if all(each.keeps_right for each in states) else None)
             self.replicas.update(either.key, new)
         if borrows and new and new.charged.usage != (old and old.charged.usage):
             self.notify(ClusterEvent.QUOTA_BORROWED)

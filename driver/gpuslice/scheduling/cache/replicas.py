@@ -80,7 +80,7 @@ class Replicas:
     def _replicas_of(self, workload: AdmittedWorkload) -> Iterator[_Replica]:
         """Yields each pod apart, since a gang may span revisions. A shared claim counts for the first."""
         charged, claims = workload.charged, None
-        for pod, _ in workload.running.pods if charged.usage else ():
+        for pod, _ in workload.running.pods if charged.in_full else ():
             if deployment := _deployment(charged.queue, pod):
                 if claims is None:
                     uids = set(charged.claims)

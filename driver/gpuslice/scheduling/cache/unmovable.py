@@ -2,7 +2,8 @@
 
 A slice of a fifth of a GPU is charged a fifth, but keeps that whole GPU from everyone else's whole-GPU work.
 So guarantees that add up to the cluster's size are possible only while such slices stay together. A
-whole GPU counts as a slice too, since it may be of a model that is guaranteed to others.
+whole GPU counts as a slice too, since it may be of a model that is guaranteed to others. So does a suspended
+slice, for as long as it keeps its right.
 """
 
 import math
@@ -182,7 +183,7 @@ class UnmovableSlices:
 
     def _entry(self, workload: AdmittedWorkload) -> _Entry | None:
         charged, shares = workload.charged, []
-        if workload.gone_by is not None or not charged.usage:
+        if workload.gone_by is not None or not charged.in_full:
             return None
         unmovable = self.is_unmovable(workload.pods, preemptible=charged.preemptible)
         for allocation in filter(None, (claim.status.allocation for claim in workload.running.claims)):
@@ -190,7 +191,7 @@ class UnmovableSlices:
             for (device, amounts), cost in zip(ours, self._costs.costs([allocation]), strict=True):
                 is_mig = amounts is None and cost.gpus < UNIT
                 shares.append(_Share(device, cost.product, cost.gpus, unmovable and not is_mig))
-        return _Entry(charged.queue, charged.usage, tuple(shares))
+        return _Entry(charged.queue, charged.in_full, tuple(shares))
 
     def _recount(self, queue: str) -> None:
         """Moves the line between covered and borrowed work to where the guarantee now puts it."""

@@ -122,8 +122,9 @@ class RoomRights:
             return []
         is_covered, found = self._usage.covers(workload.queue, workload.least_usage or {}), []
         for key in slices.waiting:
-            if (other := self._workloads.of_claim(slices.suspended[key])) is None:
-                continue
+            other = self._workloads.of_claim(slices.suspended[key])
+            if other is None or other.gone_by is not None or not other.charged.suspended:
+                continue  # It is terminating, or is stuck on a dead node.
             if other.charged.queue != workload.queue:
                 is_ahead = not is_covered
             else:
