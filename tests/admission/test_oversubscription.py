@@ -79,6 +79,16 @@ def test_if_all_are_busy_the_one_that_has_run_longest_gives_way_after_its_turn()
     assert world.resident() == {"lab-1", "lab-new"}
 
 
+def test_a_busy_peer_that_was_suspended_for_a_new_pod_does_not_have_the_room_first():
+    world = lab(2)
+    world.submit("lab-1")
+    world.report("lab-1")
+    world.wait(400)
+    world.submit("lab-new")
+    world.answer(busy=True)
+    assert world.resident() == {"lab-new"}
+
+
 def test_a_busy_peer_does_not_give_way_to_a_lower_priority():
     world = lab(2)
     world.submit("lab-1", priority=5)

@@ -164,7 +164,7 @@ class PeerRoom:
         if not (peers and self._may_join(gpu, size, nominated)):
             return
         waiting = [each for each in gpu.slices if each.state.wants_room]
-        passed = [e for e in waiting if e in peers and cache.rights.has_waited_longer(workload, e.claim.key)]
+        passed = [each for each in waiting if each in peers and self._goes_before(each, gpu)]
         ahead = [each.amounts for each in waiting if each not in passed]
         needed = sum_of([size, nominated, *ahead])
 
@@ -186,6 +186,13 @@ class PeerRoom:
         lent = [each.claim for each in gpu.slices if each.state.is_lent or each in passed]
         load = plus(sum_of(each.amounts for each in peers), nominated).get(MEMORY, 0) / gpu.total[MEMORY]
         yield _Place(entry, lent, leaving, load)
+
+    def _goes_before(self, waiting: SliceOnGpu, gpu: Gpu) -> bool:
+        """Returns whether the pod has room kept here, as when that peer was suspended for it, or is older."""
+        reservations, workload = self._cache.reservations, self._workload
+        plans = plans_of(reservations.of(workload.key))  # An earlier leader's nomination has none.
+        is_kept = workload.key in reservations and all(gpu.id in footprint_of(plan) for plan in plans)
+        return is_kept or self._cache.rights.has_waited_longer(workload, waiting.claim.key)
 
     def _may_join(self, gpu: Gpu, size: Capacities, nominated: Capacities) -> bool:
         queue, ratio = self._workload.queue, self._rule.oversubscription

@@ -136,10 +136,11 @@ class SliceLedger:
         claim = self._workloads.claim(key)
         return self._costs.usage([charged_allocation(claim) if claim else None])
 
-    def nominated_on(self, device: DeviceId, *, but: str = "") -> Capacities:
-        """Returns what is kept of a GPU for pending workloads that others have made room for."""
+    def nominated_on(self, device: DeviceId, *, but: str = "", queue: str | None = None) -> Capacities:
+        """Returns what is kept of a GPU for the nominated workloads of one queue, or of all."""
         owners = (key for key in self._reservations.nominated() if key != but)
-        plans = (each.plan for key in owners for each in self._reservations.of(key) if each.plan)
+        kept = (each for key in owners for each in self._reservations.of(key))
+        plans = (e.plan for e in kept if e.plan and e.charged and queue in (None, e.charged.queue))
         taken = [footprint[device] for footprint in map(footprint_of, plans) if device in footprint]
         return sum_of(self._total(device) if each is None else each for each in taken)
 
