@@ -168,6 +168,18 @@ def test_a_gang_takes_lent_room_if_there_is_nothing_firmer():
     assert world.resident() == {"batch-1"}
 
 
+def test_lent_room_is_found_on_the_one_node_that_suits_among_many():
+    machines = [machine(f"n{number}", 8, cpu="1") for number in range(9)] + [machine("z", 1)]
+    world = SuspendingWorld(machines, queue("lab", idle=IDLE), queue("batch"))
+    world.fill("lab", 73, run=False)
+    world.run()
+    (last,) = (name for name in world.running() if world.gpu_of(name)[1] == "z")
+    world.suspend(*world.running() - {last})
+    world.submit("batch-1", cpu=8)
+    world.suspend(last)
+    assert world.resident() == {"batch-1"}
+
+
 def test_a_higher_priority_preempts_a_borrower_in_lent_room():
     world = lab_and(queue("batch"))
     world.submit("lab-1")

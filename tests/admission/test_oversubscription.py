@@ -142,6 +142,16 @@ def test_new_peers_are_spread_over_the_gpus():
         assert max(counts) - min(counts) <= 1
 
 
+def test_a_new_peer_finds_the_one_node_that_suits_it_among_many_with_idle_peers():
+    machines = [machine(name, 8, cpu="1") for name in "abcde"] + [machine("z", 1)]
+    world = SuspendingWorld(machines, queue("lab", idle=IDLE | {"oversubscription": 2}))
+    world.fill("lab", 41, run=False)
+    world.run()
+    world.report(*world.running(), idle=True)
+    world.submit("lab-new", cpu=8)
+    assert [world.gpu_of(name)[1] for name in world.suspending()] == ["z"]
+
+
 def test_beyond_the_ratio_a_pod_only_borrows_and_has_no_one_suspended():
     world = lab(2)
     for number in range(3):

@@ -73,6 +73,16 @@ def test_busy_peers_do_not_keep_a_new_pod_out(new_rig):
     assert not rig.evicted
 
 
+def test_a_suspended_pod_is_still_near_the_end_of_its_max_run_time(new_rig):
+    rig = new_rig()
+    rig.queue("lab", idle=IDLE, maxRunTime="1h")
+    rig.start("lab-1")
+    rig.wait(3590)
+    assert rig.suspended() == {"lab-1": Cause.IDLE}
+    (groups,) = rig.leader.run_limits._by_workload()
+    assert [pod.metadata.name for group in groups for pod in group.pods] == ["lab-1"]
+
+
 def test_the_repair_of_overbooked_gpus_leaves_alone_a_borrower_that_has_yet_to_start(new_rig):
     rig = new_rig()
     rig.queue("lab", idle=IDLE)

@@ -1,6 +1,6 @@
 """Admits a workload where it fits, or else has others evicted, suspended or moved for it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from gpuslice.api.resource import ResourceClaim
@@ -30,11 +30,11 @@ class Placer:
     attempt: Attempt
     binding: Sequence[Reservation]
 
-    def keep_together(self, opened: Opened = ()) -> Admit | Preempt | None:
+    def keep_together(self, find_opened: Callable[[], Opened] = tuple) -> Admit | Preempt | None:
         """Places unmovable slices where they leave most GPUs whole, if room is free or can be reclaimed."""
         cache, workload = self.cache, self.attempt.workload
         for barred in confinements(cache, workload):
-            if opened and isinstance(firm := self.fit(barred=barred), Admit):
+            if (opened := find_opened()) and isinstance(firm := self.fit(barred=barred), Admit):
                 return firm
             confined = replace(self, attempt=replace(self.attempt, could_ever_start=True))
             decision = confined.fit_or_preempt(opened, barred)

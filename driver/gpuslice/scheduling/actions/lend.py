@@ -5,6 +5,7 @@ right it takes. Lent room comes after that, and only for work that can give it b
 much by doing so, which is a gang's minimum and work within its guarantee, evicts whom it may before that.
 """
 
+import functools
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -56,10 +57,10 @@ def open_to(cache: Cache, workload: Workload) -> list[ResourceClaim]:
 
 def decide_with_lending(placer: Placer) -> Admit | Preempt | Wait:
     cache, workload = placer.cache, placer.attempt.workload
-    owed = _owed_to(cache, workload)
-    confined = placer.keep_together(owed)
+    find_owed = functools.cache(lambda: _owed_to(cache, workload))
+    confined = placer.keep_together(find_owed)
     if isinstance(firm := confined or placer.fit(), Admit):
-        return _taking_rights(placer, firm, owed) if confined else firm
+        return _taking_rights(placer, firm, find_owed()) if confined else firm
     if isinstance(firm, Status) and firm.code is Code.INADMISSIBLE:
         return Wait(firm, loses_nomination=True)
 
@@ -68,6 +69,7 @@ def decide_with_lending(placer: Placer) -> Admit | Preempt | Wait:
     is_due = peers is not None and _is_due(cache, workload)
     if peers and not is_due and (beside_peers := peers.admit()):
         return beside_peers
+    owed = find_owed()
     firmer = confined or (placer.fit_or_preempt(owed) if _needs_firm_room(cache, workload) else None)
     if isinstance(firmer, Admit | Preempt):
         return _taking_rights(placer, firmer, owed)

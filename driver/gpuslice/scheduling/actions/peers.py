@@ -31,17 +31,17 @@ from gpuslice.scheduling.cache.slices.gpu import (
 from gpuslice.scheduling.cache.slices.rights import sizes_of
 from gpuslice.scheduling.cluster.devices import DeviceEntry
 from gpuslice.scheduling.cluster.labels import Mask
-from gpuslice.scheduling.cluster.suspension import ANSWER_SECONDS
+from gpuslice.scheduling.cluster.suspension import ANSWER_SECONDS, gpus_of
 from gpuslice.scheduling.cluster.transaction import RunningWorkload, lending
 from gpuslice.scheduling.decision import Admit, Preempt, Reservation, ReservationKind, Suspend, plans_of
 from gpuslice.scheduling.gang.place import place_gang
 from gpuslice.scheduling.placement.device_filters import PlacementHints
 from gpuslice.scheduling.preemption.plan import Plan, footprint_of, reserving
 from gpuslice.scheduling.quota.policies import IdleRule
-from gpuslice.scheduling.quota.usage import plus
 from gpuslice.scheduling.reasons import ROOM_FREED, ClusterEvent, Reason, Status
 from gpuslice.scheduling.workload import QueueUsage
 
+_COMPARED = 32  # places on which no busy peer would give way
 _GAVE_WAY = "suspended for a new pod of its queue, with which it takes turns on its GPU"
 
 
@@ -72,18 +72,18 @@ class PeerRoom:
 
     def admit(self) -> Admit | None:
         """Admits the pod in the room of suspended peers."""
-        if not (plan := self._plan([each for each in self._places if not each.leaving])):
+        if not (best := self._best(at_once=True)):
             return None
-        chosen = self._used_by(plan)
+        _, chosen = best
         found = self._placer.fit([claim for each in chosen for claim in each.opened], self._all_but(chosen))
         return found if isinstance(found, Admit) else None
 
     def take_turn(self) -> Preempt | None:
         """Has peers suspended for the pod, or waits for those that are being suspended."""
         cache, workload = self._cache, self._workload
-        if not (plan := self._plan([each for each in self._places if each.leaving])):
+        if not (best := self._best(at_once=False)):
             return None
-        chosen = self._used_by(plan)
+        plan, chosen = best
         leaving = {each.claim.key: each for place in chosen for each in place.leaving}.values()
         waits_for = tuple(RunningWorkload(each.workload.key, (), (each.claim,), 0) for each in leaving)
         victims = [each.claim for each in leaving if not each.state.suspending]
@@ -127,27 +127,39 @@ class PeerRoom:
         return status
 
     @cached_property
-    def _places(self) -> list[_Place]:
-        """Returns the best first."""
+    def _gpus(self) -> list[tuple[DeviceEntry, Gpu, Capacities]]:
+        """Returns the queue's GPUs, each with what the pod would take there, the likeliest first."""
         cache, workload = self._cache, self._workload
-        own = (
-            claim
-            for each in cache.workloads.by_queue.get(workload.queue, ())
-            for claim in each.running.claims
-        )
-        devices = sorted({device for claim in own for device in cache.slices.gpus_of(claim.key)})
-        suitable = cache.costs.devices_of(
-            {c.product for each in cache.costs.estimates(workload) for c in each}
-        )
-        gpus, sizes = list(map(cache.slices.gpu, devices)), sizes_of(workload)
-        suspending = {each.claim.key: each for gpu in gpus for each in gpu.slices if each.state.suspending}
-        found: list[_Place] = []
-        with cache.reservations.except_own(workload):
-            for gpu in gpus:
-                if (entry := cache.cluster.devices.entry(gpu.id)) and suitable[entry.index]:
-                    size = max(sizes(entry.kind), key=lambda each: each.get(MEMORY, 0), default=None)
-                    found += self._on(entry, gpu, size, list(suspending.values())) if size else ()
-        return sorted(found, key=self._rank)
+        admitted, sizes = cache.workloads.by_queue.get(workload.queue, ()), sizes_of(workload)
+        devices = {gpu for each in admitted for claim in each.running.claims for gpu in gpus_of(claim)}
+        suitable = cache.costs.devices_of({c.product for e in cache.costs.estimates(workload) for c in e})
+        found = [
+            (entry, cache.slices.gpu(entry.id), max(sizes(entry.kind), key=_memory))
+            for entry in filter(None, map(cache.cluster.devices.entry, sorted(devices)))
+            if suitable[entry.index] and sizes(entry.kind)
+        ]
+        return sorted(found, key=lambda each: (not _suspending_on(each[1]), self._load(each[1])))
+
+    def _load(self, gpu: Gpu) -> float:
+        own = (each.amounts for each in gpu.slices if each.queue == self._workload.queue)
+        return sum(map(_memory, own)) / _memory(gpu.total)
+
+    def _best(self, *, at_once: bool) -> tuple[Plan, list[_Place]] | None:
+        """Returns a plan and its places. It looks at all the GPUs only if the first good ones will not do."""
+        gpus = (each for each in self._gpus if not at_once or fits(each[2], each[1].free))
+        suspending = {each.claim.key: each for _, gpu, _ in self._gpus for each in _suspending_on(gpu)}
+        found = (place for each in gpus for place in self._on(*each, list(suspending.values())))
+        places = list[_Place]()
+        for enough in (_COMPARED, math.inf):
+            tried, good = len(places), 0
+            with self._cache.reservations.except_own(self._workload):
+                for place in (each for each in found if at_once != bool(each.leaving)):
+                    places.append(place)
+                    if (good := good + all(map(is_idle, place.victims))) >= enough:
+                        break
+            if len(places) > tried and (plan := self._plan(sorted(places, key=self._rank))):
+                return plan, [each for each in places if each.entry.id in footprint_of(plan)]
+        return None
 
     def _rank(self, place: _Place) -> tuple[object, ...]:
         victims = place.victims
@@ -174,7 +186,7 @@ class PeerRoom:
             has_room = fits(needed, sum_of([gpu.free, *(each.amounts for each in leaving)]))
             return has_room and cache.usage.is_within_limits(queue, workload.least_usage or {}, charges)
 
-        leaving = [] if is_enough((), at_once=True) else [e for e in gpu.slices if e.state.suspending]
+        leaving = [] if is_enough((), at_once=True) else _suspending_on(gpu)
         # While others wait here, whoever gives way does so for them.
         yielding = [] if ahead else self._yielding(gpu)
         while not is_enough(leaving, at_once=not leaving):
@@ -184,8 +196,7 @@ class PeerRoom:
         for each in [each for each in reversed(leaving[:-1]) if not each.state.suspending]:
             leaving = fewer if is_enough(fewer := [e for e in leaving if e is not each]) else leaving
         lent = [each.claim for each in gpu.slices if each.state.is_lent or each in passed]
-        load = plus(sum_of(each.amounts for each in peers), nominated).get(MEMORY, 0) / gpu.total[MEMORY]
-        yield _Place(entry, lent, leaving, load)
+        yield _Place(entry, lent, leaving, self._load(gpu) + _memory(nominated) / _memory(gpu.total))
 
     def _goes_before(self, waiting: SliceOnGpu, gpu: Gpu) -> bool:
         """Returns whether the pod has room kept here, as when that peer was suspended for it, or is older."""
@@ -205,7 +216,7 @@ class PeerRoom:
     @staticmethod
     def _in_pieces(nominated: Capacities, size: Capacities) -> list[Capacities]:
         """Divides what is kept for other pods into slices no larger than this one's, which can be peers."""
-        count = math.ceil(nominated.get(MEMORY, 0) / max(size.get(MEMORY, 0), 1))
+        count = math.ceil(_memory(nominated) / max(_memory(size), 1))
         return [{name: number // count for name, number in nominated.items()} for _ in range(count)]
 
     def _yielding(self, gpu: Gpu) -> list[SliceOnGpu]:
@@ -222,8 +233,6 @@ class PeerRoom:
 
     def _plan(self, places: Sequence[_Place]) -> Plan | None:
         """Places the pod as if all these places had been made, on the best that suits it."""
-        if not places:
-            return None
         cache, weights = self._cache, np.zeros(len(self._cache.cluster.devices.live))
         weights[[each.entry.index for each in places]] = np.arange(len(places), 0, -1)
         opened = [claim for each in places for claim in (*each.opened, *(e.claim for e in each.leaving))]
@@ -236,11 +245,16 @@ class PeerRoom:
             is_allowed = isinstance(found, tuple) and fit.could_be_allowed(fit.usage_of(found))
         return Plan(request, found, ()) if is_allowed and isinstance(found, tuple) else None
 
-    def _used_by(self, plan: Plan) -> list[_Place]:
-        return [each for each in self._places if each.entry.id in footprint_of(plan)]
-
     def _all_but(self, places: Sequence[_Place]) -> Mask:
         """Returns every other GPU. Other drivers' devices stay open."""
         excluded = self._cache.costs.devices_of(self._cache.costs.products())
         excluded[[each.entry.index for each in places]] = False
         return excluded
+
+
+def _memory(amounts: Capacities) -> int:
+    return amounts.get(MEMORY, 0)
+
+
+def _suspending_on(gpu: Gpu) -> list[SliceOnGpu]:
+    return [each for each in gpu.slices if each.state.suspending]

@@ -9,6 +9,7 @@ from gpuslice.api.grant import GrantStatus, grant_status_of
 from gpuslice.api.names import DRIVER
 from gpuslice.api.resource import ResourceClaim, Result
 from gpuslice.api.suspension import Activity, AppliedReason, Cause, Suspension, SuspensionReason
+from gpuslice.scheduling.cluster.devices import DeviceId
 
 ANSWER_SECONDS = 300
 """How long a node may take over a suspension, before a workload that waits for the room evicts instead."""
@@ -76,6 +77,10 @@ def gpu_results(claim: ResourceClaim) -> list[Result]:
     """Returns the results that hold a part of one of gpuslice's GPUs."""
     results = claim.status.allocation.devices.results if claim.status.allocation else ()
     return [each for each in results if each.driver == DRIVER and not each.admin_access]
+
+
+def gpus_of(claim: ResourceClaim) -> list[DeviceId]:
+    return list(dict.fromkeys((each.driver, each.pool, each.device) for each in gpu_results(claim)))
 
 
 def state_of(claim: ResourceClaim) -> ClaimState:

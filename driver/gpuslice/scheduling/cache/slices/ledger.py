@@ -22,7 +22,14 @@ from gpuslice.scheduling.cluster.cluster import Cluster
 from gpuslice.scheduling.cluster.devices import DeviceId, shares_of
 from gpuslice.scheduling.cluster.resources import MEMORY as NODE_MEMORY
 from gpuslice.scheduling.cluster.resources import UNIT
-from gpuslice.scheduling.cluster.suspension import ANSWER_SECONDS, RUNNING, ClaimState, gpu_results, state_of
+from gpuslice.scheduling.cluster.suspension import (
+    ANSWER_SECONDS,
+    RUNNING,
+    ClaimState,
+    gpu_results,
+    gpus_of,
+    state_of,
+)
 from gpuslice.scheduling.decision import CacheChanges, Suspend
 from gpuslice.scheduling.preemption.plan import footprint_of
 from gpuslice.scheduling.quota.cost import CostModel, charged_allocation
@@ -121,7 +128,7 @@ class SliceLedger:
         return self._states.get(key, RUNNING)
 
     def gpus_of(self, key: str) -> list[DeviceId]:
-        return _gpus_of(claim) if (claim := self._workloads.claim(key)) else []
+        return gpus_of(claim) if (claim := self._workloads.claim(key)) else []
 
     def gpu(self, device: DeviceId) -> Gpu:
         """Returns a GPU's slices with their roles, also if it is in no ResourceSlice just now."""
@@ -203,7 +210,7 @@ class SliceLedger:
 
     def _index(self, claim: ResourceClaim, state: ClaimState) -> None:
         key = claim.key
-        for device in _gpus_of(before) if (before := self.suspended.pop(key, None)) else ():
+        for device in gpus_of(before) if (before := self.suspended.pop(key, None)) else ():
             del self.suspended_on[device][key]
             if not self.suspended_on[device]:
                 del self.suspended_on[device]
@@ -211,13 +218,13 @@ class SliceLedger:
         self.waiting.pop(key, None)
         if state.suspension:
             self.suspended[key] = claim
-            for device in _gpus_of(claim):
+            for device in gpus_of(claim):
                 self.suspended_on.setdefault(device, {})[key] = None
             if state.waiting_since is not None:
                 self.waiting[key] = None
 
     def _touch(self, claims: Iterable[ResourceClaim]) -> None:
-        for device in (device for claim in claims for device in _gpus_of(claim)):
+        for device in (device for claim in claims for device in gpus_of(claim)):
             self._gpus.pop(device, None)
             if device in self.suspended_on:
                 self._changed_gpus.add(device)
@@ -261,10 +268,6 @@ class SliceLedger:
         pods = (self._workloads.latest(pod) for pod in workload.pods if claim.key in pod.claim_keys)
         starts: Sequence[str] = [pod.status.start_time for pod in pods if pod.status.start_time]
         return min(map(parse_instant, starts), default=math.inf)
-
-
-def _gpus_of(claim: ResourceClaim) -> list[DeviceId]:
-    return list(dict.fromkeys((each.driver, each.pool, each.device) for each in gpu_results(claim)))
 
 
 def _bears_on_room(state: ClaimState) -> tuple[object, ...]:
