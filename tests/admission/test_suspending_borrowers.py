@@ -221,6 +221,31 @@ def test_a_guarantee_takes_a_right_and_evicts_a_running_borrower_where_it_needs_
     assert world.role("web-1") is Role.OWNER and world.suspended() == {"lab-3": Cause.RECLAIMED}
 
 
+def test_covered_rights_go_in_place_of_borrowed_ones_but_the_queue_keeps_its_guarantee():
+    queues = queue("web", guarantee=2), queue("lab", guarantee=1, idle=IDLE)
+    world = SuspendingWorld([machine("a", 2)], *queues)
+    for name, size in (("lab-1", 0.5), ("lab-gone", 0.5), ("lab-2", 0.5), ("lab-3", 0.5)):
+        world.submit(name, size)
+    world.end("lab-gone")
+    world.submit("lab-4", 0.5)
+    world.suspend(*world.running())
+    world.submit("web-1", labels=PROTECTED)
+    world.submit("web-2", labels=PROTECTED)
+    assert world.resident() == {"web-1"} and not world.evicted
+    assert list(world.suspended().values()).count(Cause.RECLAIMED) == 2
+
+
+def test_a_guarantee_takes_a_right_as_soon_as_that_queues_new_work_leaves_it_uncovered():
+    queues = queue("web", guarantee=1), queue("lab", guarantee=1, idle=IDLE)
+    world = SuspendingWorld([machine("a", 1, "H100"), machine("b", 1)], *queues)
+    world.submit("lab-1", model="H100")
+    world.suspend("lab-1")
+    world.submit("web-1", model="H100", labels=PROTECTED)
+    assert not world.resident()
+    world.submit("lab-2")
+    assert world.resident() == {"web-1", "lab-2"}
+
+
 def test_a_suspended_borrower_is_evicted_only_if_it_holds_the_cpu_that_a_guarantee_needs():
     world = squatted(cpu=4)
     world.submit("web-1", cpu=4)

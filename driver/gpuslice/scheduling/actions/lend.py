@@ -73,6 +73,8 @@ def decide_with_lending(placer: Placer) -> Admit | Preempt | Wait:
     firmer = confined or (placer.fit_or_preempt(owed) if _needs_firm_room(cache, workload) else None)
     if isinstance(firmer, Admit | Preempt):
         return _taking_rights(placer, firmer, owed)
+    if firmer and (exchanged := _in_place_of_borrowed(placer, owed)):
+        return exchanged
     if firmer and not workload.preemptible:
         return _told_if_lent(placer, firmer, owed)
     if peers and is_due and (beside_peers := peers.admit()):
@@ -96,6 +98,24 @@ def _needs_firm_room(cache: Cache, workload: Workload) -> bool:
     if not workload.preemptible or (workload.gang is not None and not workload.elastic):
         return True
     return cache.usage.may_reclaim(workload.queue, _guaranteed_usage(cache, workload))
+
+
+def _in_place_of_borrowed(placer: Placer, owed: Opened) -> Admit | Preempt | None:
+    """Takes rights that a guarantee covers, if the queue's borrowed ones are not where they are needed.
+
+    Those are then covered instead, as with running work.
+    """
+    cache, workload = placer.cache, placer.attempt.workload
+    covered = cache.rights.covered_for_their_age(workload.queue, _guaranteed_usage(cache, workload))
+    if not (covered and workload.may_preempt):
+        return None
+    if isinstance(found := placer.fit_or_preempt([*owed, *covered], may_move=False), Wait):
+        return None
+    if isinstance(decision := _taking_rights(placer, found, owed, covered), Admit):
+        return decision
+    holders = filter(None, (cache.workloads.of_claim(each.claim) for each in decision.suspensions))
+    charges = (QueueUsage(e.charged.queue, e.charged.in_full) for e in {*holders, *decision.victims})
+    return decision if cache.rights.may_go_together(workload.queue, (e for e in charges if e.usage)) else None
 
 
 def _told_if_lent(placer: Placer, wait: Wait, owed: Opened) -> Wait:
@@ -159,14 +179,16 @@ def _also_retried_as(status: Status, other: Status) -> Status:
     return replace(status, retry_on=retry_on, retry_at=retry_at)
 
 
-def _taking_rights(placer: Placer, decision: Admit | Preempt, owed: Opened) -> Admit | Preempt:
+def _taking_rights(
+    placer: Placer, decision: Admit | Preempt, owed: Opened, also: Opened = ()
+) -> Admit | Preempt:
     """Takes their right from those of the `owed` claims whose room the decision uses.
 
     That is written to their grants, so that no later leader gives them the room back. An admission then
     follows at the next attempt.
     """
     cache, workload, now = placer.cache, placer.attempt.workload, placer.attempt.now
-    if not owed:
+    if not (owed or also):
         return decision
     if isinstance(decision, Preempt):
         plan = decision.reservation.plan
@@ -176,8 +198,9 @@ def _taking_rights(placer: Placer, decision: Admit | Preempt, owed: Opened) -> A
         return decision
     usage = cache.costs.usage(each for placed in plan.placements for each in placed.allocations.values())
     if workload.preemptible and usage != workload.least_usage:
-        owed = _owed_to(cache, workload, usage)
-    if not (taken := _in_the_way(cache, workload, plan, owed)):
+        owed = _owed_to(cache, workload, usage)  # It may have landed on a model that it is not guaranteed.
+        also = also if owed else ()
+    if not (taken := _in_the_way(cache, workload, plan, [*owed, *also])):
         return decision
     suspensions = [Suspend(claim, Cause.RECLAIMED, _told(cache, workload, claim)) for claim in taken]
     if isinstance(decision, Preempt):

@@ -46,7 +46,7 @@ _GAVE_WAY = "suspended for a new pod of its queue, with which it takes turns on 
 
 
 @dataclass(frozen=True, slots=True)
-class _Place:
+class _PeerPlace:
     """Describes how a pod would come to have room on one GPU."""
 
     entry: DeviceEntry
@@ -144,12 +144,12 @@ class PeerRoom:
         own = (each.amounts for each in gpu.slices if each.queue == self._workload.queue)
         return sum(map(_memory, own)) / _memory(gpu.total)
 
-    def _best(self, *, at_once: bool) -> tuple[Plan, list[_Place]] | None:
+    def _best(self, *, at_once: bool) -> tuple[Plan, list[_PeerPlace]] | None:
         """Returns a plan and its places. It looks at all the GPUs only if the first good ones will not do."""
         gpus = (each for each in self._gpus if not at_once or fits(each[2], each[1].free))
         suspending = {each.claim.key: each for _, gpu, _ in self._gpus for each in _suspending_on(gpu)}
         found = (place for each in gpus for place in self._on(*each, list(suspending.values())))
-        places = list[_Place]()
+        places = list[_PeerPlace]()
         for enough in (_COMPARED, math.inf):
             tried, good = len(places), 0
             with self._cache.reservations.except_own(self._workload):
@@ -161,14 +161,14 @@ class PeerRoom:
                 return plan, [each for each in places if each.entry.id in footprint_of(plan)]
         return None
 
-    def _rank(self, place: _Place) -> tuple[object, ...]:
+    def _rank(self, place: _PeerPlace) -> tuple[object, ...]:
         victims = place.victims
         since = max((each.yields_at(self._rule.turn) for each in victims), default=0)
         return not all(map(is_idle, victims)), bool(victims), place.load, since
 
     def _on(
         self, entry: DeviceEntry, gpu: Gpu, size: Capacities, suspending: Sequence[SliceOnGpu]
-    ) -> Iterator[_Place]:
+    ) -> Iterator[_PeerPlace]:
         """Yields the place on this GPU, if the ratio allows the pod there and enough slices can give way."""
         cache, workload, queue = self._cache, self._workload, self._workload.queue
         peers = [each for each in gpu.slices if each.queue == queue and each.takes_turns]
@@ -196,7 +196,7 @@ class PeerRoom:
         for each in [each for each in reversed(leaving[:-1]) if not each.state.suspending]:
             leaving = fewer if is_enough(fewer := [e for e in leaving if e is not each]) else leaving
         lent = [each.claim for each in gpu.slices if each.state.is_lent or each in passed]
-        yield _Place(entry, lent, leaving, self._load(gpu) + _memory(nominated) / _memory(gpu.total))
+        yield _PeerPlace(entry, lent, leaving, self._load(gpu) + _memory(nominated) / _memory(gpu.total))
 
     def _goes_before(self, waiting: SliceOnGpu, gpu: Gpu) -> bool:
         """Returns whether the pod has room kept here, as when that peer was suspended for it, or is older."""
@@ -231,7 +231,7 @@ class PeerRoom:
             if slices.has_host_memory_for([each.claim])
         ]
 
-    def _plan(self, places: Sequence[_Place]) -> Plan | None:
+    def _plan(self, places: Sequence[_PeerPlace]) -> Plan | None:
         """Places the pod as if all these places had been made, on the best that suits it."""
         cache, weights = self._cache, np.zeros(len(self._cache.cluster.devices.live))
         weights[[each.entry.index for each in places]] = np.arange(len(places), 0, -1)
@@ -245,7 +245,7 @@ class PeerRoom:
             is_allowed = isinstance(found, tuple) and fit.could_be_allowed(fit.usage_of(found))
         return Plan(request, found, ()) if is_allowed and isinstance(found, tuple) else None
 
-    def _all_but(self, places: Sequence[_Place]) -> Mask:
+    def _all_but(self, places: Sequence[_PeerPlace]) -> Mask:
         """Returns every other GPU. Other drivers' devices stay open."""
         excluded = self._cache.costs.devices_of(self._cache.costs.products())
         excluded[[each.entry.index for each in places]] = False

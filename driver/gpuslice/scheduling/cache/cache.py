@@ -356,7 +356,8 @@ class Cache:
             self.borrowers.update(either.key, new, borrows)
             self.unmovable.update(either.key, new if all(each.keeps_right for each in states) else None)
             self.replicas.update(either.key, new)
-        if borrows and new and new.charged.usage != (old and old.charged.usage):
+        would_borrow = borrows or either.charged.queue in self.workloads.suspended
+        if would_borrow and new and new.charged.usage != (old and old.charged.usage):
             self.notify(ClusterEvent.QUOTA_BORROWED)
 
     def _follow_whole(self, change: WorkloadChange, either: AdmittedWorkload, now: float) -> None:

@@ -54,7 +54,7 @@ class SliceLedger:
         """The suspended claims that wait to resume."""
         self.suspended_on: dict[DeviceId, dict[str, None]] = {}
         self.unread_gpus: set[DeviceId] = set()
-        """Those of the GPUs in `suspended_on` that have changed since `RoomRights` took them from here."""
+        """The GPUs in `suspended_on` that have changed since `RoomRights` took them from here."""
         self.asked: dict[str, Suspend] = {}
         """The suspensions that were decided for pending workloads, until the watch shows their grants."""
         self._cluster, self._costs, self._usage = cluster, costs, usage

@@ -4,6 +4,7 @@ Suspended slices cost their queue nothing, so they must not keep another queue f
 workload could have evicted had it been running, it may take the room of while it is suspended.
 """
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
@@ -30,6 +31,10 @@ class _Uncovered(NamedTuple):
     workloads: Sequence[AdmittedWorkload]
     suspended: Usage
     """What all its suspended work would add to its charge."""
+    rights: Usage
+    """The part of that which keeps its right."""
+    covered: Sequence[AdmittedWorkload]
+    """The workloads covered only for their age, since a borrowed right has no lower a priority."""
 
 
 class RoomRights:
@@ -82,11 +87,17 @@ class RoomRights:
 
     def reclaimable(self, queue: str, usage: Usage) -> list[AdmittedWorkload]:
         """Returns the other queues' suspended workloads that this usage could reclaim if they ran."""
-        if not (usage and self._workloads.suspended and self._usage.may_reclaim(queue, usage)):
-            return []
-        with self._as_if_running(queue):
-            owed = sorted(self._usage.borrowing_queues(queue, usage), key=self._usage.fair_share_rank)
-        return [each for other in reversed(owed) for each in self._uncovered_in(other).workloads]
+        return [each for other in self._owing(queue, usage) for each in other.workloads]
+
+    def covered_for_their_age(self, queue: str, usage: Usage) -> list[ResourceClaim]:
+        """Returns the claims that may lose their right in place of borrowed ones, if `may_go_together`."""
+        found = (each for other in self._owing(queue, usage) for each in other.covered)
+        return self._booked(claim.key for each in found for claim in each.running.claims)
+
+    def may_go_together(self, queue: str, charges: Iterable[QueueUsage]) -> bool:
+        """Returns whether each of these in turn gives back something borrowed, if all rights were in use."""
+        with self._as_if_running(queue, rights_only=True):
+            return self._usage.all_borrowed(queue, sorted(charges, key=lambda each: sum(each.usage.values())))
 
     def outranked_by(self, workload: Workload, usage: Usage, *, fair_sharing: bool) -> list[ResourceClaim]:
         """Returns the booked claims whose room the workload may have for good, the most dispensable first."""
@@ -102,7 +113,7 @@ class RoomRights:
         keys = [claim.key for each in found for claim in each.running.claims]
         if fair_sharing and queue and usage and slices.waiting:
             keys += self._waiting_beyond_their_share(queue, usage)
-        return [slices.suspended[k] for k in keys if k in slices.suspended and slices.state(k).is_booked]
+        return self._booked(keys)
 
     def making_way_for(self, kept: Sequence[Reservation] | None) -> list[ResourceClaim]:
         """Returns the claims without a right that wait for room which is kept for someone else.
@@ -142,6 +153,17 @@ class RoomRights:
             return False
         return workload.created + rule.turn < state.waiting_since
 
+    def _booked(self, keys: Iterable[str]) -> list[ResourceClaim]:
+        slices = self._slices
+        return [slices.suspended[k] for k in keys if k in slices.suspended and slices.state(k).is_booked]
+
+    def _owing(self, queue: str, usage: Usage) -> list[_Uncovered]:
+        if not (usage and self._workloads.suspended and self._usage.may_reclaim(queue, usage)):
+            return []
+        with self._as_if_running(queue):
+            owing = sorted(self._usage.borrowing_queues(queue, usage), key=self._usage.fair_share_rank)
+        return [self._uncovered_in(other) for other in reversed(owing)]
+
     def _waiting_beyond_their_share(self, queue: str, usage: Usage) -> list[str]:
         slices, found = self._slices, list[str]()
         waiting = {key for key in slices.waiting if not slices.state(key).keeps_right}
@@ -156,10 +178,10 @@ class RoomRights:
         return found
 
     @contextmanager
-    def _as_if_running(self, but: str) -> Iterator[None]:
+    def _as_if_running(self, but: str, *, rights_only: bool = False) -> Iterator[None]:
         """Charges all queues but one for their suspended work meanwhile."""
-        queues = (queue for queue in self._workloads.suspended if queue != but)
-        charges = [QueueUsage(queue, self._uncovered_in(queue).suspended) for queue in queues]
+        found = {queue: self._uncovered_in(queue) for queue in self._workloads.suspended if queue != but}
+        charges = [QueueUsage(q, each.rights if rights_only else each.suspended) for q, each in found.items()]
         for charged in charges:
             self._usage.add(charged)
         try:
@@ -171,19 +193,27 @@ class RoomRights:
     def _uncovered_in(self, queue: str) -> _Uncovered:
         """Fills the guarantee with what runs, and then with the rights of the highest priority and age."""
         if queue not in self._workloads.suspended:
-            return _Uncovered((), {})
+            return _Uncovered((), {}, {}, ())
         if queue not in self._uncovered:
-            ranked = self._order.of(queue)
-            evictable = (each for each in (*ranked.elastic, *ranked.every) if each.charged.suspended)
-            found, more = list[AdmittedWorkload](), dict[str, int]()
-            beyond = self._usage.borrowed_with(queue, more)
-            for each in sorted(evictable, key=self._keeps_right)[::-1]:
-                if each.charged.preemptible:  # The guarantee counts protected work already.
-                    more = plus(more, each.charged.suspended or {})
-                before, beyond = beyond, self._usage.borrowed_with(queue, more)
-                found += [each] * (beyond > before or not each.charged.preemptible)
-            self._uncovered[queue] = _Uncovered(found[::-1], more)
+            self._uncovered[queue] = self._rank(queue)
         return self._uncovered[queue]
+
+    def _rank(self, queue: str) -> _Uncovered:
+        ranked = self._order.of(queue)
+        evictable = [each for each in (*ranked.elastic, *ranked.every) if each.charged.suspended][::-1]
+        evictable.sort(key=self._keeps_right, reverse=True)
+        borrowed, covered = list[AdmittedWorkload](), list[AdmittedWorkload]()
+        rights = more = dict[str, int]()
+        beyond, highest = self._usage.borrowed_with(queue, more), -math.inf
+        for each in evictable:
+            if each.charged.preemptible:  # The guarantee counts protected work already.
+                more = plus(more, each.charged.suspended or {})
+            before, beyond = beyond, self._usage.borrowed_with(queue, more)
+            is_borrowed = beyond > before or not each.charged.preemptible
+            (borrowed if is_borrowed else covered).append(each)
+            if self._keeps_right(each):
+                rights, highest = more, max(highest, each.priority if is_borrowed else highest)
+        return _Uncovered(borrowed[::-1], more, rights, [e for e in covered[::-1] if e.priority <= highest])
 
     def _keeps_right(self, workload: AdmittedWorkload) -> bool:
         return all(self._slices.state(claim.key).keeps_right for claim in workload.running.claims)
