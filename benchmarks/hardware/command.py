@@ -12,7 +12,17 @@ from contextlib import closing
 from importlib import metadata
 from pathlib import Path
 
-from benchmarks.hardware import assumptions, calibration, cost, needs, runner, server, shares, unchanged
+from benchmarks.hardware import (
+    assumptions,
+    calibration,
+    cost,
+    needs,
+    runner,
+    server,
+    shares,
+    suspension,
+    unchanged,
+)
 from benchmarks.hardware.cases import Machine, absent
 from benchmarks.hardware.results import Results
 from gpuslice import __version__
@@ -30,9 +40,10 @@ PARTS = {
     "cost": cost.part,
     "server": server.part,  # Not last: it is one long case, which a late start would lose whole.
     "shares": shares.part,
+    "suspension": suspension.part,  # Last, since a checkpoint can hang the driver.
 }
 WITHOUT_TORCH = ("calibration", "assumptions")
-DEADLINE = 455  # With the build of the shim before it and _LAST_RESORT after, 8 minutes.
+DEADLINE = 570  # With the build of the shim before it and _LAST_RESORT after, 10 minutes.
 _LAST_RESORT = 8
 
 

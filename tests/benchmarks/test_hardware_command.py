@@ -3,6 +3,7 @@
 import importlib.util
 import json
 import os
+import re
 import subprocess
 import sys
 import zipfile
@@ -79,6 +80,24 @@ def test_on_the_mock_alone_the_libraries_are_skipped_with_the_reason():
 def test_the_rows_on_the_shims_assumptions_run_on_the_mock():
     done = bench(PART="assumptions", OPTIONS="--mock=T4 --seconds=0.2")
     assert "4 reported, 0 skipped, 0 failed" in done.stdout, done.stdout + done.stderr
+
+
+@pytest.mark.slow
+@pytest.mark.long
+def test_the_rows_on_suspension_run_on_the_mock():
+    done = bench(PART="suspension", OPTIONS="--mock=T4 --seconds=0.2")
+    assert "2 skipped, 0 failed" in done.stdout, done.stdout + done.stderr
+    # A busy machine can spoil the rows on a lock's timeout, and on a call that waits for the restore.
+    assert len(re.findall(r" met +The driver API, ", done.stdout)) == 5, done.stdout
+
+
+@pytest.mark.slow
+@pytest.mark.long
+@pytest.mark.timeout(600)
+@pytest.mark.skipif(not TORCH_PYTHON, reason="it needs PyTorch, here or in the Python GPUSLICE_TORCH_PYTHON")
+def test_pytorchs_state_is_woken_on_the_cpu():
+    done = bench(TORCH_PYTHON, PART="suspension", OPTIONS="--cpu --seconds=0.2")
+    assert "0 skipped, 0 failed" in done.stdout and "OTHER OUTPUTS" not in done.stdout, done.stdout
 
 
 @pytest.mark.slow

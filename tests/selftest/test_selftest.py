@@ -8,6 +8,7 @@ import sys
 from contextlib import closing
 
 import pytest
+from msgspec.structs import replace
 
 from gpuslice.api.errors import BadInput
 from gpuslice.commands.selftest import checks
@@ -15,7 +16,7 @@ from gpuslice.commands.selftest.checks import Verdict
 from gpuslice.commands.selftest.child import Child, ProbeFailed
 from gpuslice.commands.selftest.probe import ALLOCATORS
 from gpuslice.commands.selftest.rig import Job, Rig
-from gpuslice.gpu import mock, nvml
+from gpuslice.gpu import mock, mock_faults, nvml
 from gpuslice.gpu.discovery import discover
 from tests.shim.machine import GPUSLICE, SHIM
 
@@ -52,6 +53,9 @@ def test_it_passes_on_the_mock_and_leaves_nothing_behind(tmp_path):
         "memory imported through a shareable handle": "info",
         "memory imported through an IPC handle": "info",
         "PyTorch": "skip",
+        "suspension, the driver's calls alone": "pass",
+        "suspension, an idle slice": "pass",
+        "suspension, PyTorch": "skip",
         **{f"stand-in kernels, {system}": "info" for system in ("bare", "gpuslice", "KubeShare's policy")},
     }
     assert done.returncode == any(check["result"] == "fail" for check in results.values())
@@ -63,6 +67,22 @@ def test_slices_that_do_not_hold_fail_their_checks(bare):
     """The probes run with no agent and no shim."""
     *_, guarantees = checks.shares(bare, bare)
     assert [check.result for check in (*checks.memory(bare, ["plain"]), guarantees)] == [Verdict.FAIL] * 3
+
+
+@pytest.mark.parametrize(
+    ("fault", "said"),
+    [("restore-corrupt", "the data has CHANGED"), ("checkpoint-fail", "CUDA_ERROR_UNKNOWN")],
+)
+def test_a_driver_that_spoils_a_round_trip_fails_the_check_of_suspension(bare, tmp_path, fault, said):
+    mock_faults.inject(tmp_path, 1, fault)
+    (check,) = checks.suspension(bare, "absent")
+    assert check.result is Verdict.FAIL and said in check.message
+
+
+def test_suspension_is_skipped_on_an_old_driver(bare):
+    old = replace(bare, gpu=replace(bare.gpu, driver_version="565.57.1"))
+    (check,) = checks.suspension(old, None)
+    assert check.result is Verdict.SKIP and "needs driver 570 or later" in check.message
 
 
 def test_a_probe_that_dies_is_reported_with_its_last_words(bare):

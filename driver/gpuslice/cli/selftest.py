@@ -49,5 +49,6 @@ def selftest(
             typer.echo(f"{verdict}  {check.name}: {check.message}", err=as_json)
     if as_json:
         typer.echo(msgspec.json.encode(results).decode())
-    if failed := sum(check.result is checks.Verdict.FAIL for check in results):
-        raise GpusliceError(f"{failed} of the checks failed, so do not rely on slices on this GPU yet")
+    if failed := [check.name for check in results if check.result is checks.Verdict.FAIL]:
+        what = "suspension" if all(name.startswith(checks.SUSPENSION) for name in failed) else "slices"
+        raise GpusliceError(f"{len(failed)} of the checks failed, so do not rely on {what} on this GPU yet")

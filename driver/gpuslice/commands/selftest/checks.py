@@ -9,6 +9,7 @@ from msgspec import Struct
 
 from gpuslice.api.errors import BadInput
 from gpuslice.api.quantity import GIB, MIB
+from gpuslice.commands.selftest import round_trip
 from gpuslice.commands.selftest.child import ProbeFailed
 from gpuslice.commands.selftest.export_probe import SIZE as EXPORTED
 from gpuslice.commands.selftest.probe import ALLOCATORS, CHUNK, Result
@@ -17,6 +18,8 @@ from gpuslice.gpu.discovery import Gpu
 from gpuslice.gpu.usage import process_memory
 
 SLICE = 2 * GIB
+SUSPENSION = "suspension"  # The start of the names of its checks.
+_STATE = 128 * MIB
 POINTS = 5  # A real GPU's context switches and launch gaps cost a few.
 TORCH_ALLOCATORS = {
     name: {"PYTORCH_CUDA_ALLOC_CONF": setting, "PYTORCH_ALLOC_CONF": setting}
@@ -86,6 +89,7 @@ def run(
         yield _rates("gpuslice", ours, not without_torch)
     with bare.with_agent("kubeshare") as baseline:
         yield _rates("KubeShare's policy", baseline, not without_torch)
+    yield from suspension(bare, without_torch)
 
 
 def _check(name: str, measure: Measurement, attempts: int = 1) -> Check:
@@ -95,6 +99,8 @@ def _check(name: str, measure: Measurement, attempts: int = 1) -> Check:
             passed, message = measure()
             if passed:
                 break
+    except round_trip.Unavailable as error:
+        return Check(name, Verdict.SKIP, str(error))
     except ProbeFailed as error:
         passed, message = False, str(error)
     return Check(name, Verdict.PASS if passed else Verdict.FAIL, message)
@@ -198,6 +204,41 @@ def _through_torch(bare: Rig, ours: Rig) -> Iterator[Check]:
         yield _check(
             f"PyTorch, CUDA graphs, {name}", partial(_shared, bare, ours, jobs, expected), attempts=3
         )
+
+
+def suspension(bare: Rig, without_torch: str | None) -> Iterator[Check]:
+    """Checks the driver's round trip, and only if that passes, the round trips of slices."""
+    if old := round_trip.old_driver(bare.gpu):
+        yield Check(SUSPENSION, Verdict.SKIP, old)
+        return
+    job = round_trip.driver_state(_STATE, _STATE)
+    yield (first := _check(f"{SUSPENSION}, the driver's calls alone", partial(_checkpointed, bare, job)))
+    if first.result is not Verdict.PASS:
+        return
+    yield _check(f"{SUSPENSION}, an idle slice", partial(_woken, bare, job))
+    if without_torch:
+        yield Check(f"{SUSPENSION}, PyTorch", Verdict.SKIP, without_torch)
+    else:
+        yield _check(f"{SUSPENSION}, PyTorch", partial(_woken, bare, round_trip.torch_state(_STATE)))
+
+
+def _checkpointed(bare: Rig, job: Job) -> tuple[bool, str]:
+    trip = round_trip.by_driver(bare, job)
+    took = f"{trip.out:.2f} s out and {trip.back:.2f} s back, with an image of {trip.image // MIB} MiB"
+    return _came_back(trip.freed, trip.intact, took)
+
+
+def _woken(bare: Rig, job: Job) -> tuple[bool, str]:
+    with bare.with_agent() as ours, round_trip.suspendable(ours, job) as probe:
+        woken = round_trip.wake(ours, probe)
+    if woken.stuck:
+        return False, "its next call waited, and did not wake it"
+    return _came_back(woken.freed, woken.intact, f"its next call took {woken.waited:.2f} s")
+
+
+def _came_back(freed: int, intact: bool, took: str) -> tuple[bool, str]:
+    data = "the data is the same" if intact else "the data has CHANGED"
+    return intact and freed >= _STATE, f"NVML showed {freed // MIB} MiB freed; {took}; {data}"
 
 
 def _rates(system: str, rig: Rig, with_torch: bool) -> Check:

@@ -20,6 +20,17 @@ from gpuslice.selftest.workload import report
 
 CHUNK = 64 << 20
 SHOW_STACKS = signal.SIGUSR1  # On it a probe prints where its threads are, and ends.
+# What `torch_probe.state` can do first. It is here so that a caller need not import PyTorch.
+RUNTIME_CALLS = (
+    "cudaGetDevice",
+    "cudaDeviceSynchronize",
+    "cudaStreamQuery",
+    "cudaMemGetInfo",
+    "cudaPointerGetAttributes",
+    "cudaMalloc",
+    "cudaGraphLaunch",
+    "threading.Thread",
+)
 
 Result = dict[str, Any]
 # Given its arguments, a probe sets up and returns what measures.

@@ -34,6 +34,7 @@ class Job(Struct, frozen=True):
     limit: int | None = None
     memory: int | None = None  # By default, half of the GPU's.
     environment: Mapping[str, str] = {}
+    suspend_after: str | None = None
 
 
 class Rig(Struct, frozen=True):
@@ -77,7 +78,18 @@ class Rig(Struct, frozen=True):
             memory = job.memory or self.gpu.memory // 2 // MIB * MIB
             share = ["--gpu", self.gpu.uuid, "--memory", memory, "--compute", job.compute]
             limit = ["--limit", job.limit] if job.limit else []
-            command = [*_GPUSLICE, "run", "--state-dir", self.agent_dir, *share, *limit, "--", *command]
+            idle = ["--suspend-after", job.suspend_after] if job.suspend_after else []
+            command = [
+                *_GPUSLICE,
+                "run",
+                "--state-dir",
+                self.agent_dir,
+                *share,
+                *limit,
+                *idle,
+                "--",
+                *command,
+            ]
         name = f"the probe {job.arguments[0]!r}, {'in its slice' if self.agent_dir else 'without gpuslice'},"
         environment = {**self.environment, **job.environment, "CUDA_VISIBLE_DEVICES": self.gpu.uuid}
         return Child(name, command, environment, self.deadline)

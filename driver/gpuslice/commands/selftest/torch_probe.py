@@ -1,21 +1,24 @@
 """Measures a GPU through PyTorch, inside slices. It follows the protocol of `probe`."""
 
+import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
 
 from gpuslice.commands.selftest.probe import CHUNK, Result, fill, repeat, serve
+from gpuslice.selftest import cuda
 
 DEVICE = "cuda"
 WIDTH, TOKENS = 512, 128
 
 
-def _model() -> Any:
+def _model(device: str = DEVICE) -> Any:
     """Returns a model of four transformer layers, with 13 million parameters."""
     torch.manual_seed(0)
     layers = [torch.nn.TransformerEncoderLayer(WIDTH, 8, dropout=0.0, batch_first=True) for _ in range(4)]
-    return torch.nn.Sequential(*layers).to(DEVICE)
+    return torch.nn.Sequential(*layers).to(device)
 
 
 def _timed(step: Callable[[], object], seconds: str) -> Callable[[], Result]:
@@ -105,5 +108,68 @@ def graph(seconds: str) -> Callable[[], Result]:
     return _timed(step, seconds)
 
 
+def state(size: str, device: str) -> Callable[..., Result]:
+    """Keeps `size` bytes of tensors, a model, a graph and pinned memory, for a suspension to preserve.
+
+    It measures how long the `first` call takes, by default a kernel and its result, and then compares every
+    byte and every answer. On the CPU, a context on the mock stands in for PyTorch's.
+    """
+    torch.set_grad_enabled(False)
+    stand_in = cuda.Gpu() if device == "cpu" else None
+    model, batch = _model(device).eval(), torch.randn(4, TOKENS, WIDTH, device=device)
+
+    def block(seed: int) -> Any:
+        generator = torch.Generator(device).manual_seed(seed)
+        return torch.randint(1 << 62, (CHUNK // 8,), generator=generator, device=device)
+
+    counter, pinned = torch.zeros(1, device=device), batch.cpu()
+    replay, answer = (lambda: None, model(batch)) if stand_in else capture(lambda: model(batch))
+    if not stand_in:
+        pinned = pinned.pin_memory()
+
+    def outputs() -> list[Any]:
+        if not stand_in:
+            answer.zero_()
+        replay()
+        return [model(pinned.to(device, non_blocking=True)).cpu(), answer.cpu()]
+
+    def step() -> object:
+        return counter.add_(1).item()
+
+    def allocate() -> None:
+        torch.empty(4 * CHUNK, dtype=torch.uint8, device=device)  # More than any block that is cached.
+        torch.cuda.empty_cache()
+
+    def in_new_thread() -> None:
+        with ThreadPoolExecutor(1) as thread:
+            thread.submit(step).result()
+
+    calls: dict[str, Callable[[], object]] = {
+        "": step,
+        "cudaGetDevice": torch.cuda.current_device,
+        "cudaDeviceSynchronize": torch.cuda.synchronize,
+        "cudaStreamQuery": lambda: torch.cuda.current_stream().query(),
+        "cudaMemGetInfo": torch.cuda.mem_get_info,
+        "cudaPointerGetAttributes": pinned.is_pinned,
+        "cudaMalloc": allocate,
+        "cudaGraphLaunch": replay,
+        "threading.Thread": in_new_thread,
+    }
+
+    def measure(first: str = "") -> Result:
+        began = time.monotonic()
+        stand_in.synchronize() if stand_in else calls[first]()
+        waited = time.monotonic() - began
+        kept = all(torch.equal(tensor, block(seed)) for seed, tensor in enumerate(blocks))
+        return {"waited": waited, "intact": kept and all(map(torch.equal, outputs(), expected))}
+
+    outputs()  # Libraries choose their kernels on first use.
+    expected = outputs()
+    blocks = [block(seed) for seed in range(int(size) // CHUNK)]
+    if not measure()["intact"]:
+        raise RuntimeError("PyTorch's answers differ between runs even with no suspension")
+    return measure
+
+
 if __name__ == "__main__":
-    serve({"memory": memory, "training": training, "inference": inference, "graph": graph})
+    serve({"memory": memory, "training": training, "inference": inference, "graph": graph, "state": state})
