@@ -131,6 +131,7 @@ def _left_alone(name: str, ours: Rig, probe: Child) -> Iterator[Row]:
     figure = f"after {seconds:g} s it had been {activity.phase} for {activity.in_phase_for:.1f} s"
     yield Row(f"{name}, no call in a suspended slice", figure, "", "it stays suspended", judged(stayed))
 
+    round_trip.await_suspension(ours, probe)
     assert probe.process.stdin
     began = time.monotonic()
     probe.process.stdin.close()

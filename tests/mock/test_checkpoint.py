@@ -48,10 +48,14 @@ def state(tmp_path):
 
 
 class Notebook:
-    def __init__(self, state, size="1Gi", prefix=()):
+    def __init__(self, state, size="1Gi", *options, prefix=()):
         command = [*prefix, sys.executable, "-m", "gpuslice.selftest.workload", "notebook", size, "--input"]
         self.process = subprocess.Popen(
-            command, env=mock.environment(state), stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0
+            [*command, *options],
+            env=mock.environment(state),
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            bufsize=0,
         )
         assert [self.event(), self.event()] == ["device", "ready"]
         self.pid = self.process.pid
@@ -311,3 +315,31 @@ def test_a_full_image_is_as_large_as_the_memory_that_it_stands_for(state):
     before = psutil.Process().memory_info().rss
     do(os.getpid(), "Lock", "Checkpoint")
     assert psutil.Process().memory_info().rss - before >= 100 * MIB
+
+
+@pytest.mark.long
+@own_process
+def test_a_slow_cuinit_takes_seconds(state):
+    mock_faults.inject(state, 0, "slow-init")
+    began = time.monotonic()
+    ok(cu.cuInit(0))
+    assert time.monotonic() - began > 2
+
+
+@own_process
+def test_the_notebook_works_on_a_signal_and_ends_on_sigterm_while_its_call_waits(state):
+    notebook = Notebook(state)
+    notebook.process.send_signal(signal.SIGUSR1)
+    assert [notebook.event(), notebook.event()] == ["starting", "burst"]
+    do(notebook.pid, "Lock")
+    notebook.process.send_signal(signal.SIGUSR1)
+    assert notebook.event() == "starting"
+    notebook.process.terminate()
+    assert notebook.process.wait() == 0
+
+
+@own_process
+def test_the_notebook_works_on_a_schedule_for_so_many_bursts(state):
+    notebook = Notebook(state, "1Mi", "--every", "0.01", "--bursts", "2")
+    assert [json.loads(line)["event"] for line in notebook.process.stdout] == ["starting", "burst"] * 2
+    assert notebook.process.wait() == 0

@@ -7,21 +7,20 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-import pynvml
 from msgspec import Struct
 from msgspec.structs import replace
 
 from gpuslice.agent import control
+from gpuslice.agent.suspension.round_trip import OLDEST_DRIVER
 from gpuslice.api.quantity import GIB
 from gpuslice.api.suspension import Obstacle
 from gpuslice.commands.selftest.child import PATIENCE, Child, ProbeFailed
 from gpuslice.commands.selftest.probe import Result
 from gpuslice.commands.selftest.rig import Job, Rig, started
-from gpuslice.gpu import nvml
 from gpuslice.gpu.discovery import Gpu
+from gpuslice.gpu.usage import memory_of
 
 CALLER = Job("checkpoint_probe", ("caller",))
-FIRST_DRIVER = 570
 SPARE = 3 * GIB  # What a slice needs besides its probe's state: the context, the libraries and the checks.
 _NOT_SUPPORTED = 801
 _LOCK_TIMEOUT_MS = 10_000
@@ -57,9 +56,9 @@ class Wake(Struct, frozen=True, kw_only=True):
 
 def old_driver(gpu: Gpu) -> str | None:
     """Returns why this GPU's driver has no checkpoints, if it is too old."""
-    if int(gpu.driver_version.partition(".")[0]) >= FIRST_DRIVER:
+    if int(gpu.driver_version.partition(".")[0]) >= OLDEST_DRIVER:
         return None
-    return f"it needs driver {FIRST_DRIVER} or later, and this is {gpu.driver_version}"
+    return f"it needs driver {OLDEST_DRIVER} or later, and this is {gpu.driver_version}"
 
 
 def driver_state(size: int, fill: int) -> Job:
@@ -85,20 +84,20 @@ def by_driver(bare: Rig, job: Job) -> BareTrip:
                 raise (Unavailable if result["code"] == _NOT_SUPPORTED else ProbeFailed)(result["error"])
             return float(result["seconds"])
 
-        before, resident = _used(bare.gpu), _resident(target)
+        before, resident = _free(bare.gpu), _resident(target)
         out = take("Lock", _LOCK_TIMEOUT_MS) + take("Checkpoint")
-        meanwhile, image = _used(bare.gpu), _resident(target) - resident
+        meanwhile, image = _free(bare.gpu), _resident(target) - resident
         target.go()
         time.sleep(_CHECKPOINTED_FOR)
         back = take("Restore")
-        retaken = _used(bare.gpu) - meanwhile
+        retaken = meanwhile - _free(bare.gpu)
         back += take("Unlock")
         result = target.expect("result")
         left, peak = _resident(target) - resident, _resident(target, "VmHWM") - resident
     return BareTrip(
         out=out,
         back=back,
-        freed=before - meanwhile,
+        freed=meanwhile - before,
         retaken=retaken,
         image=image,
         image_peak=max(image, peak),
@@ -136,7 +135,7 @@ def await_suspension(ours: Rig, probe: Child) -> None:
 def wake(ours: Rig, probe: Child, first: str = "") -> Wake:
     """Waits until the probe's slice is suspended, and has the probe make a call and check its state."""
     await_suspension(ours, probe)
-    meanwhile, began, stuck = _used(ours.gpu), time.monotonic(), False
+    meanwhile, began, stuck = _free(ours.gpu), time.monotonic(), False
 
     def resume_if_stuck() -> None:
         nonlocal stuck
@@ -150,14 +149,13 @@ def wake(ours: Rig, probe: Child, first: str = "") -> Wake:
 
     probe.go(first)
     result = probe.expect("result", meanwhile=resume_if_stuck)
-    freed = _used(ours.gpu) - meanwhile
+    freed = meanwhile - _free(ours.gpu)
     return Wake(waited=result["waited"], freed=freed, stuck=stuck, intact=result["intact"])
 
 
-def _used(gpu: Gpu) -> int:
+def _free(gpu: Gpu) -> int:
     """Reads the whole card's figure, since NVML's pids are not ours inside a container."""
-    with nvml.opened():
-        return int(pynvml.nvmlDeviceGetMemoryInfo(pynvml.nvmlDeviceGetHandleByUUID(gpu.uuid)).used)
+    return memory_of(gpu.uuid).free
 
 
 def _resident(child: Child, field: str = "VmRSS") -> int:
