@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from gpuslice.api.errors import BadInput
 from gpuslice.api.quantity import GIB, MIB
@@ -218,8 +219,10 @@ def suspension(bare: Rig, without_torch: str | None) -> Iterator[Check]:
     yield _check(f"{SUSPENSION}, an idle slice", partial(_woken, bare, job))
     if without_torch:
         yield Check(f"{SUSPENSION}, PyTorch", Verdict.SKIP, without_torch)
-    else:
-        yield _check(f"{SUSPENSION}, PyTorch", partial(_woken, bare, round_trip.torch_state(_STATE)))
+        return
+    for name, environment in TORCH_ALLOCATORS.items():
+        job = replace(round_trip.torch_state(_STATE), environment=environment)
+        yield _check(f"{SUSPENSION}, PyTorch, {name}", partial(_woken, bare, job))
 
 
 def _checkpointed(bare: Rig, job: Job) -> tuple[bool, str]:
