@@ -8,7 +8,6 @@ from pathlib import Path
 from gpuslice.agent.pages import Word
 from tests.shim.machine import GPUS, PUPPET, Puppet, eventually
 
-KNOCK = 23
 MANAGED, SHARED, NCCL = 1, 2, 4
 _FUTEX, _WAKE = 98 if platform.machine() == "aarch64" else 202, 1
 
@@ -25,8 +24,10 @@ class Page:
 
     def set_hold(self, value):
         self._words[Word.HOLD] = value
-        self._words[KNOCK] += 1
-        ctypes.CDLL(None).syscall(_FUTEX, ctypes.byref(self._words, 8 * KNOCK), _WAKE, 1 << 30, None, None, 0)
+        self._words[Word.KNOCK] += 1
+        ctypes.CDLL(None).syscall(
+            _FUTEX, ctypes.byref(self._words, 8 * Word.KNOCK), _WAKE, 1 << 30, None, None, 0
+        )
 
     def await_held(self):
         eventually(lambda: self.held == self.hold)

@@ -1,5 +1,6 @@
 """While a slice is held, every CUDA call waits outside the driver, asks for it back, and then succeeds."""
 
+import asyncio
 import select
 import signal
 import time
@@ -7,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from gpuslice.agent import control
 from gpuslice.gpu import mock_files
 from tests.shim.holding import Suspender, pages_of, sleeps
 from tests.shim.machine import CONTEXT, GIB, PUPPET, Puppet, eventually
@@ -324,3 +326,19 @@ def test_with_the_agent_gone_a_call_stays_held_and_says_why_once(own_machine, tm
     (page,) = pages_of(own_machine, program)
     page.set_hold(1)
     page.await_held()
+
+
+def test_a_held_call_asks_the_next_agent_too_and_goes_on_when_that_resumes_it(own_machine):
+    name = own_machine.add()
+    program = started(own_machine, name)
+    eventually(lambda: not own_machine.use(name).activity.pending)
+    asyncio.run(control.suspend(own_machine.directory, (name,), hold=True))
+    eventually(lambda: own_machine.use(name).activity.phase is control.Phase.SUSPENDED)
+    program.send("memory()")
+    eventually(lambda: own_machine.use(name).activity.waiting_for)
+    own_machine.kill_agent()
+    own_machine.start_agent()
+    eventually(lambda: own_machine.use(name).activity.waiting_for)
+    assert not has_answered(program)
+    asyncio.run(control.resume(own_machine.directory, (name,)))
+    assert program.receive(60) == [2 * GIB - own_machine.held(program), 2 * GIB]

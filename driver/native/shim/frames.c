@@ -26,8 +26,21 @@ struct layout {
 
 struct frame {
     uintptr_t counter, sp, fp; /* The last is 0 until some frame has saved it. */
-    const uint8_t *index;      /* The .eh_frame_hdr of the C library, if the counter is in that. */
 };
+
+/* A copy of the top of a thread's stack. */
+struct stack {
+    uintptr_t from;
+    size_t count;
+    uintptr_t words[512];
+};
+
+/* The C library, which was two before glibc 2.34. Found once, since a fork meanwhile would inherit the loader's lock. */
+static struct library {
+    uintptr_t from, until;
+    const uint8_t *index; /* Its .eh_frame_hdr. */
+} libraries[4];
+static unsigned library_count;
 
 /* Through the kernel, since the thread may end meanwhile and take its stack with it. Returns how many it read. */
 size_t read_words(uintptr_t from, uintptr_t *words, size_t count) {
@@ -38,20 +51,31 @@ size_t read_words(uintptr_t from, uintptr_t *words, size_t count) {
     return got > 0 ? got / sizeof *words : 0;
 }
 
-static int find_index(struct dl_phdr_info *library, size_t size, void *argument) {
-    (void)size;
-    struct frame *frame = argument;
-    const char *name = basename(library->dlpi_name);
+static bool word_at(const struct stack *stack, uintptr_t address, uintptr_t *word) {
+    size_t index = (address - stack->from) / sizeof *word;
+    if (index < stack->count) *word = stack->words[index];
+    return index < stack->count;
+}
+
+static int note_library(struct dl_phdr_info *loaded, size_t size, void *unused) {
+    (void)size, (void)unused;
+    const char *name = basename(loaded->dlpi_name);
     if (strncmp(name, "libc.so", 7) && strncmp(name, "libpthread.so", 13)) return 0;
-    bool inside = false;
-    const uint8_t *index = NULL;
-    for (const ElfW(Phdr) *segment = library->dlpi_phdr; segment < library->dlpi_phdr + library->dlpi_phnum; segment++) {
-        uintptr_t from = library->dlpi_addr + segment->p_vaddr;
-        inside |= segment->p_type == PT_LOAD && frame->counter - from < segment->p_memsz;
-        if (segment->p_type == PT_GNU_EH_FRAME) index = (const uint8_t *)from;
+    struct library *library = &libraries[library_count++];
+    library->from = loaded->dlpi_addr;
+    for (const ElfW(Phdr) *segment = loaded->dlpi_phdr; segment < loaded->dlpi_phdr + loaded->dlpi_phnum; segment++) {
+        uintptr_t from = loaded->dlpi_addr + segment->p_vaddr;
+        if (segment->p_type == PT_LOAD) library->until = from + segment->p_memsz;
+        if (segment->p_type == PT_GNU_EH_FRAME) library->index = (const uint8_t *)from;
     }
-    if (inside) frame->index = index;
-    return inside;
+    return library_count == sizeof libraries / sizeof *libraries;
+}
+
+static const struct library *library_at(uintptr_t counter) {
+    if (!library_count) dl_iterate_phdr(note_library, NULL);
+    for (const struct library *library = libraries; library < libraries + library_count; library++)
+        if (counter >= library->from && counter < library->until) return library;
+    return NULL;
 }
 
 static int64_t fixed(const uint8_t **at, size_t size) {
@@ -142,25 +166,27 @@ static int64_t whole_size(const uint8_t *start, const uint8_t *counter, struct l
 #endif
 }
 
-static bool step(struct frame *frame) {
+static bool step(struct frame *frame, const uint8_t *index, const struct stack *stack) {
     struct layout layout = {0};
-    uintptr_t start = find_layout(frame->index, frame->counter - 1, &layout), end = frame->sp + layout.size;
+    uintptr_t start = find_layout(index, frame->counter - 1, &layout), end = frame->sp + layout.size;
     if (!start || !layout.return_at || (layout.base != SP && layout.base != FP)) return false;
     if (layout.base == FP)
         end = frame->fp ? frame->fp + layout.size : frame->sp + whole_size((void *)start, (void *)frame->counter, layout);
-    if (end <= frame->sp || !read_words(end + layout.return_at, &frame->counter, 1)) return false;
-    if (layout.fp_at) read_words(end + layout.fp_at, &frame->fp, 1);
+    if (end <= frame->sp || !word_at(stack, end + layout.return_at, &frame->counter)) return false;
+    if (layout.fp_at) word_at(stack, end + layout.fp_at, &frame->fp);
     frame->sp = end;
     return true;
 }
 
 /* Returns 0 if it cannot tell, and then `sp` is as far up the stack as it came. */
 uintptr_t caller_of_libc(uintptr_t counter, uintptr_t *sp) {
-    struct frame frame = {counter, *sp, 0, NULL};
+    struct frame frame = {counter, *sp, 0};
+    struct stack stack = {.from = *sp};
+    stack.count = read_words(stack.from, stack.words, sizeof stack.words / sizeof *stack.words);
     for (int i = 0; i < MOST_FRAMES; i++) {
-        frame.index = NULL;
-        if (!dl_iterate_phdr(find_index, &frame)) return frame.counter;
-        if (!frame.index || !step(&frame)) break;
+        const struct library *library = library_at(frame.counter);
+        if (!library) return frame.counter;
+        if (!library->index || !step(&frame, library->index, &stack)) break;
         *sp = frame.sp;
     }
     return 0;
