@@ -14,13 +14,13 @@ GPUS, CLIENTS, SECONDS = 8, 64, 8
 
 
 def gate(report: Report) -> None:
-    subprocess.run(["make", "-s", "-C", ROOT / "driver/native/shim", "gate-cost"], check=True)
+    subprocess.run(["make", "-s", "-C", ROOT / "driver/native/shim", "token-cost"], check=True)
     with rigs([OURS], []) as (rig,):
-        cost = json.loads(rig.in_slice(Tenant("timer", 100), ROOT / "build/gate-cost").stdout.read())
+        cost = json.loads(rig.in_slice(Tenant("timer", 100), ROOT / "build/token-cost").stdout.read())
     report.add(
-        "The gate check on a launch: ns", f"{cost['gate_ns']:.0f}", "", "under 100", cost["gate_ns"] < 100
+        "The gate check on a launch: ns", f"{cost['token_ns']:.0f}", "", "under 100", cost["token_ns"] < 100
     )
-    tracking = cost["launch_ns"] - cost["bare_launch_ns"] - cost["gate_ns"]
+    tracking = cost["launch_ns"] - cost["bare_launch_ns"] - cost["token_ns"]
     baseline = f"a bare launch on the mock {cost['bare_launch_ns']:.0f}"
     report.add("  tracking work in flight, on top of that: ns", f"{tracking:.0f}", baseline)
 

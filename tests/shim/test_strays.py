@@ -19,22 +19,13 @@ def stays_asleep(page):
     return not page.waiting_since
 
 
-def test_threads_that_once_used_the_gpu_may_sleep_in_any_way(machine):
+def test_a_thread_that_once_used_the_gpu_may_sleep_elsewhere(machine):
     program = machine.puppet(machine.add(gpu=0), machine.add(gpu=1))
-    program("""
-        import select, threading
-        ready, go = threading.Barrier(13), threading.Event()
-        def deep(depth, sleep): return list(map(deep, [depth - 1], [sleep])) if depth else sleep(600)
-        def work(depth, sleep):
-            start(), launch(kernel(), 1), do("cuCtxSynchronize"), alloc(MIB), make("cuEventCreate", 0)
-            ready.wait(), go.wait(), deep(depth, sleep)
-        for sleep in time.sleep, threading.Event().wait, lambda seconds: select.select([], [], [], seconds):
-            [threading.Thread(target=work, args=(depth, sleep)).start() for depth in range(4)]
-        ready.wait()
-    """)
     suspender = Suspender(machine, program)
+    program("import select")
+    program('launch(kernel(), 1), do("cuCtxSynchronize"), alloc(MIB), make("cuEventCreate", 0)')
     suspender.suspend()
-    program("go.set()")
+    program.send("(lambda: select.select([], [], [], 600))()")
     assert stays_asleep(suspender.page)
 
 

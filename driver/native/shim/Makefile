@@ -5,7 +5,7 @@ FLAGS := -std=gnu11 -D_GNU_SOURCE -Wall -Wextra -Werror -fPIC -fvisibility=hidde
 # Before glibc 2.34 these two were libraries of their own.
 LIBS := -Wl,--no-as-needed -l:libdl.so.2 -l:libpthread.so.0
 SHARED := -shared -Wl,-Bsymbolic,-z,defs,-z,now,-z,nodelete,-z,noexecstack
-SOURCES := $(filter-out exec.c gate_cost.c,$(wildcard *.c)) entry.S
+SOURCES := $(filter-out exec.c token_cost.c,$(wildcard *.c)) entry.S
 HEADERS := $(wildcard *.h *.inc)
 
 # A running process may have the old file mapped, so it is replaced and never written over.
@@ -22,9 +22,9 @@ $(OUT)/libgpuslice.so: $(SOURCES) $(HEADERS) Makefile
 $(OUT)/libgpuslice-exec.so: exec.c glibc.h Makefile
 	$(call link,$(SHARED) exec.c)
 
-gate-cost: ../../../build/gate-cost
+token-cost: ../../../build/token-cost
 
-../../../build/gate-cost: gate_cost.c $(SOURCES) $(HEADERS) Makefile
-	$(call link,gate_cost.c $(SOURCES))
+../../../build/token-cost: token_cost.c $(SOURCES) $(HEADERS) Makefile
+	$(call link,token_cost.c $(SOURCES))
 
-.PHONY: all gate-cost
+.PHONY: all token-cost

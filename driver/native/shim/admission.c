@@ -1,6 +1,6 @@
-/* Holds a launch until the gate is open and the queue has room.
+/* Holds a launch until its slice has the token and the queue has room.
  *
- * Closing a gate does not stop what is already queued, so queues are kept short. */
+ * Losing the token does not stop what is already queued, so queues are kept short. */
 #include <sched.h>
 
 #include "flight.h"
@@ -148,10 +148,10 @@ void await_admission(struct lane *lane, struct kernel *kernel, uint64_t *now) {
             gpu->charged = slice;
             return;
         }
-        unsigned *waiters = room ? &gpu->gate_waiters : &gpu->room_waiters;
+        unsigned *waiters = room ? &gpu->token_waiters : &gpu->room_waiters;
         ++*waiters;
         if (room)
-            wait_for_gate(gpu);
+            wait_for_token(gpu);
         else
             stalled = wait_for_room(lane, began, *now);
         --*waiters;

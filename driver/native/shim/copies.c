@@ -1,4 +1,4 @@
-/* Fills and copies. Within a GPU they take its processors' time, as kernels do, and meet the same gate.
+/* Fills and copies. Within a GPU they take its processors' time, as kernels do, and need the same token.
  *
  * Those to and from the host or a peer run on the copy engines, beside other tenants' kernels. They are neither held
  * nor charged, and nor is the time that later kernels spend waiting for them. */

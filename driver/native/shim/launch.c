@@ -23,7 +23,7 @@ TWINS(AS_CONFIGURED, cuLaunchKernelEx, _ptsz, config ? config->hStream : NULL,
 TWINS(ON_GRID, cuLaunchCooperativeKernel, _ptsz, stream,
       (CUfunction kernel, SHAPE_PARAMETERS, CUstream stream, void **values), (kernel, SHAPE_ARGUMENTS, stream, values))
 
-/* Passes each device's gate in turn, and launches once. */
+/* Waits for each device's token in turn, and launches once. */
 static CUresult launch_on_all(CUDA_LAUNCH_PARAMS *each, unsigned count, unsigned flags, unsigned passed) {
     if (!each || passed == min(count, ROWS)) return DRIVER(cuLaunchCooperativeKernelMultiDevice, each, count, flags);
     return GATED(legacy(each[passed].hStream), on_grid(each[passed].function, 0),

@@ -47,7 +47,7 @@ struct page {
     _Atomic uint64_t open_until;  /* No launch after this. */
     _Atomic uint64_t depth;       /* How much GPU time may be queued. From 2^62 on, there is no bound at all. */
     _Atomic uint64_t must_ring;   /* The policy wants a message when we begin to wait. */
-    _Atomic uint64_t rescue_rows; /* In how many rows to look for a stuck peer while our gate is closed. */
+    _Atomic uint64_t rescue_rows; /* In how many rows to look for a stuck peer while we have no token. */
     _Atomic uint64_t memory;      /* The slice's size. */
     _Atomic uint64_t context_cost;
     _Atomic uint64_t lone_memory; /* With the agent gone: the most we may hold, */
@@ -101,9 +101,9 @@ struct lights {
         _Atomic uint64_t words[SEATS / 8];
     };
     _Atomic uint32_t dimmed; /* Futex: a light went off, or the order changed. Odd while someone sleeps on it. */
-    _Atomic uint32_t opened; /* Futex: the agent opened a gate. */
+    _Atomic uint32_t opened; /* Futex: the agent gave out a token. */
     _Atomic uint64_t dimmed_at;
-    _Atomic uint64_t stuck_at; /* When work behind a closed gate was last seen making no progress. */
+    _Atomic uint64_t stuck_at; /* When work without a token was last seen making no progress. */
     _Atomic uint64_t refused_at; /* When the driver last refused a process memory that its slice had room for, */
     _Atomic uint64_t short_by;   /* and how much of that slice the card was lacking. */
     uint64_t unused[3];

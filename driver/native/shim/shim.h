@@ -75,7 +75,7 @@ struct gpu {
     struct slice *charged; /* The slice that let the last launch through. */
     _Atomic bool running;  /* Some lane has a kernel on the GPU. */
     bool held_up;          /* None has, but work is queued behind a copy or a wait. */
-    unsigned gate_waiters, room_waiters, resting;
+    unsigned token_waiters, room_waiters, resting;
     uint64_t progress_at, deep_until, deep_for;
     uint64_t launches, chance;
     uint64_t worked_serial, worked_at; /* The latest launch to finish that was no collective. */
@@ -315,9 +315,9 @@ void pools_after_fork(void);
 CUresult admit_graph_allocation(struct gpu *, CUdevice, uint64_t bytes);
 void trim_graph_memory(struct gpu *);
 
-/* gate.c. The caller holds the GPU's flight_lock. */
+/* token.c. The caller holds the GPU's flight_lock. */
 struct slice *open_slice(struct gpu *, uint64_t now);
-void wait_for_gate(struct gpu *);
+void wait_for_token(struct gpu *);
 uint64_t debt(struct slice *, uint64_t now);
 void publish(struct gpu *, uint64_t at);
 void note_progress(struct gpu *, uint64_t now);

@@ -9,7 +9,7 @@
 /* Work that runs beside a collective is taken to go on for this long after the last of it was seen to finish. */
 #define OVERLAP (10 * MS)
 /* A collective that overruns by this much has a late peer. Any other kernel must overrun by far more, unless the
- * slice has a limit: its peers' gates then stop them in mid-step, and all ranks must notice for any to gain. */
+ * slice has a limit: its peers then lose their tokens in mid-step, and all ranks must notice for any to gain. */
 #define LATE_PEER (5 * MS)
 #define IRREGULAR (50 * MS)
 #define UNKNOWN_COST (1000000 * SECOND) /* A kernel that has never ended cannot overrun. */

@@ -12,7 +12,7 @@
 #define LINGER (80 * US)
 #define NAP (10 * MS) /* The longest a waiter sleeps, so that its heartbeat stays fresh. */
 #define LONE_BURST (20 * MS)
-/* Behind a closed gate, work that makes no progress for this long may be waiting for a peer. */
+/* Without the token, work that makes no progress for this long may be waiting for a peer. */
 #define STUCK_AFTER (1200 * US)
 
 static uint64_t busy_time(struct slice *slice, uint64_t now) {
@@ -40,7 +40,7 @@ static bool must_yield(struct slice *slice) {
     return false;
 }
 
-/* If our limit has stopped us, and another GPU's work is stuck behind its own closed gate, that work may be
+/* If our limit has stopped us, and another GPU's work is stuck without its own token, that work may be
  * spinning until our half of a collective arrives. One launch at a time goes through, and is owed. */
 static bool peer_is_stuck(struct gpu *gpu, struct slice *slice, uint64_t now) {
     uint64_t rows = min(slice->page->rescue_rows, ROWS);
@@ -94,7 +94,7 @@ void publish(struct gpu *gpu, uint64_t at) {
     for (struct slice *slice = gpu->slices; slice; slice = slice->next) {
         struct page *page = slice->page;
         /* A launch that waits for room behind a copy could not use the GPU, and one that rests does not want to. */
-        bool eager = gpu->gate_waiters || (gpu->room_waiters && !gpu->held_up);
+        bool eager = gpu->token_waiters || (gpu->room_waiters && !gpu->held_up);
         enum state state = gpu->running && slice == gpu->charged ? BUSY : eager || gpu->resting ? WAITING : IDLE;
         set_light(slice, state == BUSY || (eager && has_time(slice, at)), at);
         if (state == slice->state) continue;
@@ -146,8 +146,8 @@ uint64_t debt(struct slice *slice, uint64_t now) {
     return owed > 0 ? owed : 0;
 }
 
-/* Sleeps until the gate may have opened. The caller looks again. */
-void wait_for_gate(struct gpu *gpu) {
+/* Sleeps until the token may have come. The caller looks again. */
+void wait_for_token(struct gpu *gpu) {
     uint64_t now = clock_now();
     heartbeat(gpu, now);
     publish(gpu, now);

@@ -1,4 +1,4 @@
-/* Times the gate check, and a launch with and without the shim. It is built from the shim's own sources, runs
+/* Times the check of the token, and a launch with and without the shim. It is built from the shim's own sources, runs
  * under `gpuslice run`, and prints nanoseconds as JSON. Each figure is the median of many short rounds. */
 #include <dlfcn.h>
 #include <stdio.h>
@@ -12,7 +12,7 @@
 
 #define NEED(call)                                                                                            \
     if (call) {                                                                                               \
-        fprintf(stderr, "gate-cost: %s failed\n", #call);                                                     \
+        fprintf(stderr, "token-cost: %s failed\n", #call);                                                     \
         exit(1);                                                                                              \
     }
 
@@ -66,6 +66,6 @@ int main(void) {
         launches[i] = time_launches(cuLaunchKernel, kernel);
         bare[i] = time_launches(REAL(cuLaunchKernel), kernel);
     }
-    printf("{\"gate_ns\": %.1f, \"launch_ns\": %.1f, \"bare_launch_ns\": %.1f}\n", median(checks), median(launches),
+    printf("{\"token_ns\": %.1f, \"launch_ns\": %.1f, \"bare_launch_ns\": %.1f}\n", median(checks), median(launches),
            median(bare));
 }
