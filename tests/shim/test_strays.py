@@ -53,6 +53,26 @@ int start_chatting(void) { return pthread_create(&(pthread_t){0}, 0, chat, 0); }
 int count(void) { return calls; }
 void private_call(void) { block(); }
 """
+# Each sleeps on a stack that is full of the driver's addresses.
+IDLERS = """
+#include <poll.h>
+#include <pthread.h>
+#include <semaphore.h>
+#include <unistd.h>
+void litter(void *), block(void);
+static pthread_mutex_t mutex, taken;
+static pthread_cond_t condition;
+static sem_t semaphore;
+void idle(void *address, int way) {
+    litter(address);
+    if (way == 0) block();
+    if (way == 1) sleep(600);
+    if (way == 2) poll(0, 0, -1);
+    if (way == 3) sem_wait(&semaphore);
+    if (way == 4) pthread_mutex_lock(&mutex), pthread_cond_wait(&condition, &mutex);
+    pthread_mutex_lock(&taken), pthread_mutex_lock(&taken);
+}
+"""
 
 
 @pytest.fixture
@@ -76,12 +96,12 @@ def chatty(machine, build):
 
 def test_only_a_thread_of_the_program_that_the_driver_has_put_to_sleep_is_waiting(chatty, build):
     program, page, libc = chatty
-    source = "void litter(void *), block(void); void idle(void *address) { litter(address), block(); }"
-    library = build(source, "idle.so", "-shared", "-fPIC", libc)
+    library = build(IDLERS, "idle.so", "-shared", "-fPIC", "-Wl,-z,now", libc)
     last_call = page.last_call
     program(f"""
         do("start_chatting")
-        threading.Thread(target=ctypes.CDLL({str(library)!r}).idle, args=[cuda.private_call]).start()
+        idle = ctypes.CDLL({str(library)!r}).idle
+        [threading.Thread(target=idle, args=[cuda.private_call, way]).start() for way in range(6)]
     """)
     eventually(lambda: program("cuda.count()") > 3)
     assert stays_asleep(page)

@@ -20,7 +20,12 @@ struct sleeper {
     uintptr_t stack;
 };
 
-static _Atomic uintptr_t code_from, code_until;
+/* The segment of code that holds a function. */
+struct code {
+    _Atomic uintptr_t function, from, until;
+};
+
+static struct code drivers, ours;
 static struct sleeper *innocent, suspect;
 static size_t innocent_count, innocent_room;
 
@@ -29,27 +34,30 @@ void strays_after_fork(void) {
     innocent_count = innocent_room = 0;
 }
 
-static int note_segment(struct dl_phdr_info *library, size_t size, void *function) {
+static int note_segment(struct dl_phdr_info *library, size_t size, void *wanted) {
     (void)size;
+    struct code *code = wanted;
     for (const ElfW(Phdr) *segment = library->dlpi_phdr; segment < library->dlpi_phdr + library->dlpi_phnum; segment++) {
         uintptr_t from = library->dlpi_addr + segment->p_vaddr;
-        if (segment->p_type != PT_LOAD || (uintptr_t)function - from >= segment->p_memsz) continue;
-        code_from = from;
-        code_until = from + segment->p_memsz;
+        if (segment->p_type != PT_LOAD || code->function - from >= segment->p_memsz) continue;
+        code->from = from;
+        code->until = from + segment->p_memsz;
         return 1;
     }
     return 0;
 }
 
-bool is_drivers_code(uintptr_t address) {
-    if (!code_until && REAL(cuInit)) dl_iterate_phdr(note_segment, REAL(cuInit));
-    return address < code_until && address >= code_from;
+static bool is_beside(void *function, struct code *code, uintptr_t address) {
+    if (!code->until && function) {
+        code->function = (uintptr_t)function;
+        dl_iterate_phdr(note_segment, code);
+    }
+    return address < code->until && address >= code->from;
 }
 
-static bool is_drivers_or_ours(uintptr_t address) {
-    extern const char __ehdr_start[] __attribute__((visibility("hidden"))), __etext[] __attribute__((visibility("hidden")));
-    return is_drivers_code(address) || (address >= (uintptr_t)__ehdr_start && address < (uintptr_t)__etext);
-}
+bool is_drivers_code(uintptr_t address) { return is_beside(REAL(cuInit), &drivers, address); }
+
+static bool is_drivers_or_ours(uintptr_t address) { return is_drivers_code(address) || is_beside(note_threads, &ours, address); }
 
 static bool points_to(bool (*is_wanted)(uintptr_t), uintptr_t from, size_t count) {
     uintptr_t words[count];
@@ -92,7 +100,7 @@ static bool sleeps_in_driver(struct sleeper sleeper, uintptr_t counter) {
 
 /* Calls `visit` with each thread that seems to sleep in the driver, until that returns true. */
 static bool find_in_driver(bool (*visit)(struct sleeper)) {
-    DIR *threads = code_until ? opendir("/proc/self/task") : NULL;
+    DIR *threads = drivers.until ? opendir("/proc/self/task") : NULL;
     if (!threads) return false;
     bool found = false;
     for (struct dirent *entry; !found && (entry = readdir(threads));) {
