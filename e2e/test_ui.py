@@ -2,6 +2,8 @@
 
 import csv
 import re
+import subprocess
+import sys
 import uuid
 from contextlib import closing
 
@@ -145,6 +147,30 @@ def test_a_member_with_the_role_view_sees_their_own_namespace_and_no_other(page,
         page.goto(f"{address}workloads/{other.namespace}/pod/neighbour")
         expect(page.get_by_text("You may not get pods")).to_be_visible()
         expect(page.get_by_text("you may not read the usage").first).to_be_visible()
+
+
+def test_a_slice_that_a_member_suspends_by_its_label_is_shown_apart_until_it_is_resumed(page, address, scene):
+    team, _ = scene
+    team.kubectl("create", "rolebinding", "bob", "--clusterrole=edit", "--user=bob")
+    as_bob = "-n", team.namespace, "--as=bob", f"--kubeconfig={team.cluster.kubeconfig}"
+
+    def gpuslice(*words):
+        done = subprocess.run([sys.executable, "-m", "gpuslice", *words], capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+        return done.stdout
+
+    assert "is suspended" in gpuslice("suspend", "--hold", "-l", "gpuslice.dev/gang=ranks", *as_bob)
+    page.goto(f"{address}queues")
+    page.get_by_role("row").filter(has_text="nothing happens").get_by_role("link", name="1").click()
+    expect(page.locator(".row.slice")).to_have_text([re.compile("member.*suspended.*4 GiB, held")])
+    expect(page.locator(".tile").filter(has_text="Saved now")).to_contain_text("0.25")
+    page.get_by_role("link", name="member").click()
+    expect(page.locator("dl")).to_contain_text("gpuslice resume member")
+    drain = gpuslice("drain", *team.gpu_of("member"), "--dry-run", as_bob[-1])
+    assert "member is still on it, though suspended" in drain
+
+    assert "is running" in gpuslice("resume", "member", *as_bob)
+    expect(page.get_by_text("It runs on")).to_be_visible()
 
 
 def test_it_says_when_the_cluster_does_not_answer_and_when_it_has_itself_stopped(page, tmp_path):

@@ -91,6 +91,12 @@ def test_a_slice_that_has_made_a_call_since_is_not_called_idle(status):
     assert why(status) == why(grant_status())
 
 
+def test_a_refusal_that_only_the_controller_knows_is_told_while_the_slice_is_idle():
+    events = [event("SuspendRefused", "the node is short of memory")]
+    assert "the node is short of memory" in why(grant_status(idle_since=NOW - 60), events=events).notes
+    assert why(grant_status(), events=events) == why(grant_status())
+
+
 def test_a_failing_container_comes_before_the_suspension():
     failing = {"containerStatuses": [{"name": "main", "state": {"waiting": {"reason": "CrashLoopBackOff"}}}]}
     found = why(suspended(), pod({"nodeName": "n"}, RUNNING | failing))

@@ -45,7 +45,7 @@ def with_suspension(answer: Answer, facts: PodFacts) -> Answer:
         for result in held_results(claim)
         if (status := grant_status_of(claim, result))
     ]
-    notes = [note for status in statuses for note in _notes(status, facts.now)]
+    notes = [note for status in statuses for note in _notes(status, facts)]
     notes += [_IN_LENT_ROOM] * any(each.in_lent_room for each in answer.devices)
     found = [_explain(answer, each, state, facts) for each in statuses if (state := suspension_state(each))]
     if found and answer.ok:
@@ -121,7 +121,7 @@ def _fix_for_delay(reason: str, state: SuspensionState) -> str:
     return fix + " Past its queue's reclaim.evictAfter, the pod is evicted." * (not state.keeps_room)
 
 
-def _notes(status: GrantStatus, now: float) -> Iterator[str]:
+def _notes(status: GrantStatus, facts: PodFacts) -> Iterator[str]:
     if suspension_state(status):
         return
     activity, said, answer = (
@@ -129,6 +129,7 @@ def _notes(status: GrantStatus, now: float) -> Iterator[str]:
         status.condition(SUSPENSION_GRANTED),
         status.answer,
     )
+    event, now = facts.last_event(Reason.SUSPEND_REFUSED, Reason.SUSPENDED), facts.now
     if activity.obstacle:
         yield f"it cannot be suspended ({activity.obstacle}): {activity.message}"
     elif said and said.reason == SuspensionReason.REFUSED:
@@ -141,6 +142,8 @@ def _notes(status: GrantStatus, now: float) -> Iterator[str]:
         and answer.reason != AppliedReason.NOT_IDLE
     ):
         yield f"its node did not suspend it ({answer.reason}): {answer.message}"
+    elif activity.idle_since and event and event.reason == Reason.SUSPEND_REFUSED:
+        yield event.message  # Only the controller knows of the memory that the node's other pods request.
     if warning := current_warning(status):
         idle = f"it has made no CUDA call for {format_age(now - warning.idle_since)}"
         if warning.action not in _DONE or (warning.action == "suspend" and activity.obstacle):
