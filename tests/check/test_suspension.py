@@ -4,7 +4,12 @@ import pytest
 
 from gpuslice.commands.check.documents import Document
 from gpuslice.commands.check.inventory import Inventory
+from gpuslice.commands.check.manifests import read_manifests
 from gpuslice.commands.check.suspension import memory_limit_warnings, policy_warnings
+from gpuslice.commands.check.verdicts import evaluate
+from tests.controller import manifests
+from tests.diagnosis.objects import gpu_slice, grant_status, suspended, with_grant
+from tests.top.test_map import claim
 
 SUSPENDS = {"after": "30m", "action": "suspend"}
 
@@ -54,3 +59,17 @@ def test_a_memory_limit_is_named_only_if_it_is_surely_too_small_for_a_full_slice
     documents = [queue(idle=SUSPENDS | {"action": action}), Document(origin="p.yaml:1", data=pod)]
     found = list(memory_limit_warnings(documents, [], Inventory(), namespace))
     assert ["20Gi more than the program needs" in each for each in found] == [True] * warned
+
+
+@pytest.mark.parametrize(
+    ("status", "outcome", "is_lent"),
+    [(grant_status(), "no-fit", False), (suspended(), "fits", True), (suspended("Reclaimed"), "fits", False)],
+)
+def test_a_claim_fits_in_a_suspended_slices_room_and_is_told_if_that_is_only_lent(status, outcome, is_lent):
+    inventory = Inventory()
+    inventory.add(gpu_slice("n", "1xL4"))
+    inventory.add(with_grant(claim("n/asleep", 20, 10), status))
+    ours = manifests.device_class("gpuslice.dev", 'device.driver == "gpuslice.dev"')
+    files = [ours, manifests.claim("new", manifests.request(memory="10Gi"))]
+    _, verdict = evaluate(inventory, read_manifests(Document(origin="a", data=each) for each in files))
+    assert (verdict.outcome, "slices lend" in verdict.message) == (outcome, is_lent)

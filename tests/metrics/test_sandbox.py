@@ -87,6 +87,7 @@ def test_every_panel_has_data_but_those_of_troubles_that_have_not_come(prometheu
     assert {each["title"] for each in empty} <= {
         *("Use that no claim allows", "Plugins and agents that are down", "Idle for over half an hour"),
         *("Evictions", "Prepare failures", "Failed API requests", "Errors and dropped events"),
+        *("Suspended slices", "GPUs saved", "Time to wake"),
     }
     assert all(each["fieldConfig"]["defaults"]["noValue"] == "None" for each in empty)
 

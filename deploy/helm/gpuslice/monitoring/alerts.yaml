@@ -70,13 +70,23 @@ groups:
         The GPU's other slices may not get their guarantees. `kubectl describe node {{ $labels.node }}` names
         the pod or the process. Stop it, or set plugin.evict in the chart.
   - alert: GpusliceSliceIdle
-    expr: max by (namespace, claim) (gpuslice_slice_idle_seconds) > 8 * 3600
+    expr: max by (namespace, claim) (gpuslice_slice_idle_seconds unless gpuslice_slice_suspended == 1) > 8 * 3600
     labels: {severity: info}
     annotations:
       summary: "Claim {{ $labels.namespace }}/{{ $labels.claim }} has run nothing on a GPU for eight hours"
       description: >-
         The claim's GPU time is lent to others, but its memory is not. See `gpuslice top -n
         {{ $labels.namespace }}`, and ask its owner to end it or to shrink it with `gpuslice resize`.
+        An idle policy in its queue would suspend it.
+  - alert: GpusliceSuspendFailing
+    expr: >-
+      sum by (node, result) (increase(gpuslice_suspend_results_total{result=~"CheckpointFailed|NodeTrouble"}[1h])) > 2
+    labels: {severity: warning}
+    annotations:
+      summary: "{{ $labels.node }} fails to suspend slices ({{ $labels.result }})"
+      description: >-
+        The slices run on, and keep their room. `gpuslice doctor` names them, and the log of the agent
+        container in the node's gpuslice-node pod has the driver's error.
 
 # The chart leaves this group out when the controller is turned off.
 - name: gpuslice-controller
@@ -127,6 +137,14 @@ groups:
       description: >-
         Run `gpuslice queues`, then `gpuslice why` on a pod that waits. Usually a disruption budget protects
         a borrower, the pod fits no node, or the guarantees add up to more than the cluster has.
+  - alert: GpusliceWakeWaiting
+    expr: max by (queue) (gpuslice_queue_longest_wake_wait_seconds) > 30 * 60
+    labels: {severity: warning}
+    annotations:
+      summary: "In GPUQueue {{ $labels.queue }}, a CUDA call has waited half an hour for its suspended slice"
+      description: >-
+        Its program hangs meanwhile. `gpuslice doctor` names the claim, and `gpuslice why` on its pod says what
+        it waits for. Usually the queue is at its limit, or too many busy slices take turns on one GPU.
   - alert: GpusliceQueueInvalid
     expr: max by (queue) (gpuslice_queue_valid) == 0
     for: 15m

@@ -23,6 +23,7 @@ from gpuslice.cel.errors import suggestion
 from gpuslice.cel.selector import compile_selector
 from gpuslice.commands.check.admitted import as_admitted
 from gpuslice.commands.check.inventory import Inventory, is_checked
+from gpuslice.commands.check.lent_room import IN_LENT_ROOM, place_in_lent_room
 from gpuslice.commands.check.manifests import Manifest
 from gpuslice.commands.check.validation import validation_error
 from gpuslice.manifests.conversion.nvidia_claims import NVIDIA_CLASSES
@@ -130,6 +131,10 @@ class _Evaluator:
             return Verdict(manifest, Outcome.ERROR, cause, warnings=tuple(warnings))
 
         answer = place(self._inventory.cluster, None, [claim])
+        lent = (
+            place_in_lent_room(self._inventory.cluster, None, [claim]) if isinstance(answer, NoFit) else None
+        )
+        answer = lent or answer
         results: tuple[Result, ...] = ()
         selections: tuple[Selection, ...] = ()
         if isinstance(answer, Placed):
@@ -137,6 +142,7 @@ class _Evaluator:
                 Outcome.FITS,
                 f"fits on node {answer.node}" if answer.node else "fits on any node",
             )
+            message += f", {IN_LENT_ROOM}" * bool(lent)
             results = tuple(each for found in answer.allocations.values() for each in self._as_held(found))
             warnings += (notice.message for notice in answer.warnings)
         else:

@@ -9,6 +9,7 @@ from gpuslice.api.gates import is_gated
 from gpuslice.api.names import CONVERTED, DRIVER, GATE
 from gpuslice.api.times import parse_instant
 from gpuslice.cel.errors import closest
+from gpuslice.commands.check.lent_room import IN_LENT_ROOM, place_in_lent_room
 from gpuslice.commands.diagnosis.controller_state import ControllerState
 from gpuslice.commands.diagnosis.no_fit import NoFitCause
 from gpuslice.commands.diagnosis.waiting_status import WaitingStatus, waiting_status_of
@@ -232,6 +233,12 @@ def _forecast(facts: PodFacts) -> tuple[str, ...]:
     placement = _try_placement(facts)
     if isinstance(placement, Placed):
         return (f"its claims would fit on {placement.node} now, if quota and other pods' CPU requests allow",)
+    if (
+        placement
+        and facts.inventory
+        and (lent := place_in_lent_room(facts.inventory.cluster, facts.pod, facts.own_claims))
+    ):
+        return (f"its claims would fit on {lent.node} now, {IN_LENT_ROOM}",)
     return (f"it would not start now in any case: {placement.message}",) if placement else ()
 
 
