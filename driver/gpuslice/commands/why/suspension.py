@@ -80,7 +80,9 @@ def _explain(answer: Answer, status: GrantStatus, state: SuspensionState, facts:
     image = f", in {format_quantity(up_to_mib(state.host_memory))} of the pod's memory" * bool(
         state.host_memory
     )
-    kept = f"Its GPU state is kept{image}, and its queue is not charged."
+    answer = replace(
+        answer, notes=(f"its GPU state is kept{image}, and its queue is not charged", *answer.notes)
+    )
     delay = status.wake_delay
     if cause is Cause.HELD:
         return replace(
@@ -88,7 +90,6 @@ def _explain(answer: Answer, status: GrantStatus, state: SuspensionState, facts:
             ok=waited is None,
             reason=Reason.SUSPENDED,
             summary=summary + f", and {waits}" * (waited is not None),
-            message=kept,
             fix=f"It stays so until {resume}.",
         )
     if waited is None and delay is None:
@@ -97,7 +98,7 @@ def _explain(answer: Answer, status: GrantStatus, state: SuspensionState, facts:
             if state.keeps_room
             else "A CUDA call wakes it only once its room is free"
         )
-        return replace(answer, reason=Reason.SUSPENDED, summary=summary, message=f"{kept} {when}.")
+        return replace(answer, reason=Reason.SUSPENDED, summary=f"{summary}. {when}")
     said = delay or refusal_to_resume(status)
     return replace(
         answer,
