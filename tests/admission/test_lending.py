@@ -127,6 +127,7 @@ def test_protected_work_gets_no_lent_room_and_is_told_so():
     world.suspend("lab-1")
     world.submit("web-1", 0.6, labels=PROTECTED)
     assert world.why("web-1").reason is Reason.ONLY_LENT_ROOM
+    assert list(world.estimates().values()) == [(1, None)]
     world.end("lab-1")
     assert world.running() == {"web-1"}
 

@@ -3,7 +3,7 @@
 import heapq
 import math
 from collections import defaultdict
-from collections.abc import Container, Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from gpuslice.scheduling.decision import Reservation
@@ -11,7 +11,9 @@ from gpuslice.scheduling.prediction.run_times import RunTimes
 from gpuslice.scheduling.queue.backfill import sort_key
 from gpuslice.scheduling.queue.ordering import OrderingPolicy
 from gpuslice.scheduling.queue.pending import QueueEntry
+from gpuslice.scheduling.reasons import Code, Reason, Status
 
+_BESIDE_SUSPENDED = (Reason.ONLY_LENT_ROOM, Reason.OVERSUBSCRIBED, Reason.WAITING_FOR_TURN)
 _SLACK = 1e-6
 _HORIZON = 3650 * 86_400  # A queue of absurd run times would end after the last date that can be written.
 
@@ -30,12 +32,18 @@ def estimate_positions(
     run_times: RunTimes,
     policy: OrderingPolicy,
     reservations: Sequence[Reservation],
-    over_quota: Container[Hashable],
+    failures: Mapping[Hashable, Status],
 ) -> dict[str, Position]:
     """Returns each workload's position by its key, taking queues to be served in turn, GPU for GPU.
 
-    A workload whose hash is `over_quota` takes the place of the next of its own queue's to end.
+    The `failures` are by hash. A workload that is over quota takes the place of the next of its own queue's
+    to end. Suspended slices' GPUs count as free, so one that cannot have them needs a reservation.
     """
+    inadmissible, over_quota = (
+        {key for key, each in failures.items() if each.code is code}
+        for code in (Code.INADMISSIBLE, Code.NO_QUOTA)
+    )
+    entries = (each for each in entries if each.workload.hash not in inadmissible)
     reserved = {each.owner: each.expected_start for each in reservations if each.expected_start >= now}
     ends = [(run_times.end_of(run.workload.key), run.workload.gpus) for run in run_times]
     free = gpus - sum(size for _, size in ends)
@@ -49,6 +57,8 @@ def estimate_positions(
         workload, seconds = entry.workload, entry.batch.estimate.mean
         if workload.gpus > ever + _SLACK:
             start = math.inf
+        elif (failure := failures.get(workload.hash)) and failure.reason in _BESIDE_SUSPENDED:
+            start = reserved.get(workload.key, math.inf)
         elif workload.hash in over_quota:
             if workload.queue not in own_ends:
                 own_ends[workload.queue] = sorted(run_times.ends_in(workload.queue)) or [math.inf]

@@ -32,7 +32,7 @@ from gpuslice.scheduling.queue.pending import Batches, QueueEntry
 from gpuslice.scheduling.queue.places import KeptPlaces
 from gpuslice.scheduling.queue.turns import Turns, is_evictable
 from gpuslice.scheduling.queue.unschedulable import Unschedulable
-from gpuslice.scheduling.reasons import ClusterEvent, Code, Reason, Status
+from gpuslice.scheduling.reasons import ClusterEvent, Reason, Status
 from gpuslice.scheduling.workload import Bypass, Workload, equivalence_hash
 
 # The room found for a reservation is reused for this many times as long as the attempt took.
@@ -268,13 +268,10 @@ class Queue:
         if not self._workloads:
             return {}
         self._catch_up(now)
-        codes = {key: status.code for key in self._hashes if (status := self.last_failure(key, now))}
-        entries = (
-            e for e in self._batches.entries.values() if codes.get(e.workload.hash) is not Code.INADMISSIBLE
-        )
-        over_quota = {key for key, code in codes.items() if code is Code.NO_QUOTA}
+        failures = {key: status for key in self._hashes if (status := self.last_failure(key, now))}
+        entries = self._batches.entries.values()
         return estimate_positions(
-            now, gpus, entries, self._run_times, self._policy, self.reservations(), over_quota
+            now, gpus, entries, self._run_times, self._policy, self.reservations(), failures
         )
 
     def last_failure(self, key: Hashable, now: float) -> Status | None:
