@@ -176,3 +176,5 @@ enter:
 #endif
     .cfi_endproc
     .size enter, . - enter
+
+    .section .note.GNU-stack, "", %progbits
