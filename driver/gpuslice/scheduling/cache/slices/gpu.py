@@ -136,6 +136,7 @@ class Gpu:
             for each in self.slices
             if each.queue == queue and each.takes_turns and each.resident and each.workload.gone_by is None
             if each.state.can_suspend(now) and not each.state.suspending
+            if not (each.state.activity and each.state.activity.suspended)  # Its turn has yet to begin.
         ]
 
     def next_to_yield(self, queue: str, now: float, turn: float) -> list[SliceOnGpu]:

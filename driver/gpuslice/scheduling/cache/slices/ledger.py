@@ -277,4 +277,4 @@ def _bears_on_room(state: ClaimState) -> tuple[object, ...]:
 
 def _bears_on_turns(state: ClaimState) -> tuple[object, ...] | None:
     activity = state.activity
-    return (activity.idle_since is None, activity.obstacle) if activity else None
+    return (activity.idle_since is None, activity.obstacle, activity.suspended) if activity else None
