@@ -181,6 +181,9 @@ spec:
                     type: string
                     maxLength: 80
                     pattern: '^([0-9]{1,9}([.][0-9]{1,9})?[dhms]){1,4}$'
+                    x-kubernetes-validations:
+                    - rule: "self.matches('[1-9]')"
+                      message: with turns of zero seconds no slice would run. Give a longer time
                 x-kubernetes-validations:
                 - rule: "self.action == 'suspend' || !(has(self.oversubscription) || has(self.turn))"
                   message: only suspended slices can take turns. Set action to suspend, or leave out oversubscription and turn
@@ -200,6 +203,9 @@ spec:
                     type: string
                     maxLength: 80
                     pattern: '^([0-9]{1,9}([.][0-9]{1,9})?[dhms]){1,4}$'
+                    x-kubernetes-validations:
+                    - rule: "self.matches('[1-9]')"
+                      message: a borrower would be evicted at once. Give a longer time, or set action to evict
           status:
             type: object
             properties:
