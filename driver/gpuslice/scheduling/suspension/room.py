@@ -88,11 +88,10 @@ def make_room(finder: VictimFinder, waking: Waking, ahead: Sequence[RoomHold]) -
     if victims is None:
         return None
     own = Clearing.of(victims)
-    is_among_peers = any(waking.slices[d].takes_turns_with(each) for d, each in residents)
     return replace(
         own,
         ready_at=max([own.ready_at, *(each.clearing.ready_at for each in binding)]),
-        is_in_turn=own.is_in_turn if victims else is_among_peers,
+        is_in_turn=own.is_in_turn if victims else any(each.takes_turns for each in waking.slices.values()),
     )
 
 
