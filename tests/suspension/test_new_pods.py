@@ -63,6 +63,16 @@ def test_a_suspended_slice_that_has_lost_its_right_does_not_displace_the_guarant
     assert any("is guaranteed it" in each.message for each in rig.told("lab-1", Reason.SUSPENDED))
 
 
+def test_busy_peers_do_not_keep_a_new_pod_out(new_rig):
+    rig = new_rig()
+    rig.queue("lab", idle=IDLE | {"oversubscription": 4, "turn": "1m"})
+    for name in ("lab-1", "lab-2", "lab-3", "lab-4"):
+        rig.start(name, quarters=4, busy=True)
+        rig.wait(5 * 60)
+        assert rig.programs[name].started
+    assert not rig.evicted
+
+
 def test_a_suspended_pod_is_still_near_the_end_of_its_max_run_time(new_rig):
     rig = new_rig()
     rig.queue("lab", idle=IDLE, maxRunTime="1h")

@@ -64,6 +64,8 @@ def make_room(finder: VictimFinder, waking: Waking, ahead: Sequence[RoomHold]) -
         free.update(_on(device, cache.slices.gpu(device).free))
         if waking.role is not Role.OWNER:
             free.subtract(_on(device, cache.slices.nominated_on(device)))
+        elif (peer := waking.slices[device]).takes_turns:  # It may have been suspended for a new pod.
+            free.subtract(_on(device, cache.slices.nominated_on(device, queue=peer.queue)))
     binding = [each for each in ahead if _binds(each, waking, now)]
     going = {claim.key for each in binding for victim in each.clearing.victims for claim in victim.claims}
     going |= {each.claim.key for _, each in residents if finder.is_leaving(each.workload, each.claim)}
