@@ -150,6 +150,8 @@ class Node:
                 return "False", "NotIdle"
             program.runs.append(now - program.running_since)
             program.waiting_since = now if program.busy else None
+        elif program.refuses:
+            return "False", program.refuses
         program.suspended = wanted.cause
         return "True", "Suspended"
 

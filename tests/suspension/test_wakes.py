@@ -143,6 +143,19 @@ def test_a_hold_gives_a_displaced_slice_no_right_to_the_room(rig):
     assert rig.running() == {"batch-1"}
 
 
+def test_a_right_that_a_guarantee_has_taken_stays_lost_even_if_the_node_refuses_the_new_cause(rig):
+    rig.queue("batch", idle=IDLE)
+    rig.queue("lab", guarantee=1)
+    rig.start("batch-1", quarters=4)
+    rig.wait(610)
+    rig.programs["batch-1"].refuses = "NodeTrouble"
+    rig.start("lab-1", quarters=4, busy=True)
+    rig.call("batch-1")
+    rig.wait(60)
+    assert (rig.running(), rig.status("batch-1").suspended.cause) == ({"lab-1"}, "Reclaimed")
+    assert not rig.told("batch-1", "SuspendRefused")
+
+
 def test_a_reclaimed_slice_that_resumes_in_lent_room_only_borrows_it(rig):
     rig.queue("batch", reclaim={"action": "suspend"})
     rig.queue("lab", guarantee=1, idle=IDLE)

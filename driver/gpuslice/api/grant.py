@@ -121,10 +121,13 @@ class GrantStatus(Struct, frozen=True, kw_only=True):
         may resume a slice by itself, and its `activity` then says so.
         """
         grant = self.grant
+        if not self._seen_suspended:
+            return None
+        if grant.suspension and grant.suspension_before:  # The cause is the controller's alone to decide.
+            return grant.suspension
         if self.pending:
-            return grant.suspension if grant.suspension_before and self._seen_suspended else None
-        applied = self.answer is not None and self.answer.status == "True"
-        return (grant.suspension if applied else grant.suspension_before) if self._seen_suspended else None
+            return None
+        return grant.suspension if self.answer and self.answer.status == "True" else grant.suspension_before
 
     @property
     def wake_delay(self) -> Condition | None:

@@ -124,7 +124,7 @@ class WatchedClaims:
             Cause.TURN if latest and latest.cause is Cause.TURN else None,
             f"ResourceClaim {claim.key}",
         )
-        if answer.status != "True":
+        if answer.status != "True" and not (grant.suspension and grant.suspension_before):
             if grant.suspension is None:
                 notes.refusals += 1
                 notes.write_at = now + _AFTER_A_REFUSED_RESUME.delay(notes.refusals)
