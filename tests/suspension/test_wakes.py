@@ -224,6 +224,13 @@ def test_busy_peers_take_whole_turns_in_order_and_are_told_only_of_the_first(rig
     assert sorted(rig.reasons("lab-2")) == ["ResumeWaiting", "SliceResumed", "SliceSuspended"]
 
 
+def test_a_peer_is_not_evicted_for_waiting_its_turn_however_long_that_takes(rig):
+    oversubscribe(rig, 3, quarters=4, reclaim={"evictAfter": "1m"})
+    rig.call(*rig.programs, busy=True)
+    rig.wait(1000)
+    assert not rig.evicted and all(each.waits for each in rig.programs.values())
+
+
 @pytest.mark.parametrize("quarters", [2, 4])
 def test_busy_peers_do_not_keep_a_new_pod_of_their_queue_out(rig, quarters):
     oversubscribe(rig, count := 8 // quarters, quarters)

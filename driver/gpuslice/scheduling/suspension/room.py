@@ -1,5 +1,6 @@
 """Works out what must leave a waking slice's GPUs before it fits on them."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
@@ -12,6 +13,9 @@ from gpuslice.scheduling.cluster.devices import DeviceId
 from gpuslice.scheduling.cluster.suspension import ClaimState
 from gpuslice.scheduling.suspension.victims import Clearing, Lack, VictimFinder, WakeVictim
 from gpuslice.scheduling.workload import AdmittedWorkload
+
+BEHIND_PEERS = Clearing(ready_at=math.inf, is_in_turn=True)
+"""A wake's turn comes only after that of peers which are still waiting for theirs."""
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -88,7 +92,7 @@ def make_room(finder: VictimFinder, waking: Waking, ahead: Sequence[RoomHold]) -
 
     victims = finder.fewest(lack, candidates, lambda claim: held.get(claim.key, Lack())) if lack else []
     if victims is None:
-        return None
+        return BEHIND_PEERS if any(each.waking.takes_turns_with(waking) for each in binding) else None
     own = Clearing.of(victims)
     return replace(
         own,

@@ -15,7 +15,7 @@ from gpuslice.scheduling.cache.cache import Cache
 from gpuslice.scheduling.cache.slices.gpu import Role
 from gpuslice.scheduling.cluster.devices import DeviceId
 from gpuslice.scheduling.suspension.quota import QuotaHold, make_quota, quota_hold
-from gpuslice.scheduling.suspension.room import RoomHold, Waking, make_room
+from gpuslice.scheduling.suspension.room import BEHIND_PEERS, RoomHold, Waking, make_room
 from gpuslice.scheduling.suspension.victims import Clearing, Loss, VictimFinder, WakeVictim
 from gpuslice.scheduling.workload import AdmittedWorkload
 
@@ -80,6 +80,10 @@ def plan_wakes(
             is_kept = any(cache.slices.nominated_on(device) for device in waking.slices)
             wake = replace(wake, reason=SuspensionReason.WAITING_FOR_ROOM, waits_on_others=is_kept)
             wakes.append(_until_evicted(cache, waking, replace(wake, message=_NO_ROOM), now))
+            continue
+        if room is BEHIND_PEERS:  # Whether there is quota now says nothing of then.
+            rooms.append(RoomHold(waking, room))
+            wakes.append(_while_cleared(wake, room, "", now))
             continue
         quota, excess = make_quota(finder, waking, room, ahead)
         if quota is None:
