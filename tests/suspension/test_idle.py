@@ -172,6 +172,14 @@ def test_only_as_many_slices_are_suspended_as_their_node_has_memory_for(new_rig)
     assert rig.running() == {"lab-1"}
 
 
+def test_a_gangs_members_that_fall_idle_together_do_not_overfill_their_nodes_memory(new_rig):
+    rig = new_rig(2, memory="20Gi")
+    rig.queue("lab", idle=SUSPEND)
+    rig.start("lab-1", "lab-2", gang="g", gang_size=2)
+    rig.wait(3000)
+    assert len(rig.running()) == len(rig.suspended()) == 1
+
+
 def test_a_suspension_that_fails_is_tried_ever_more_seldom(rig):
     rig.queue("lab", idle={"after": "4s", "action": "suspend"})
     rig.start("lab-1")

@@ -57,9 +57,14 @@ class IdleReviewer:
                 drafts = [draft for draft, _ in running if draft]
                 self._review(whole, drafts, max(evicting, key=lambda rule: rule.after))
             return
+        nodes = set[str]()  # Their memory is counted only once the cache has been refreshed.
         for draft, rule in running:
-            if draft and rule and rule.action != "evict":
+            if draft and (node := draft.slices[0].result.pool) in nodes:
+                self._again(key, self.clock.now())
+            elif draft and rule and rule.action != "evict":
                 self._review(whole, [draft], rule)
+                if cache.slices.state(draft.claim.key).suspending and cache.is_assumed(draft.claim):
+                    nodes.add(node)
             elif draft:
                 self.claims.write(draft.having(warning=None))
 
