@@ -2,11 +2,12 @@
 
 import asyncio
 import signal
+import socket
 import time
 
 import pytest
 
-from gpuslice.agent import control
+from gpuslice.agent import control, wire
 from gpuslice.agent.control import AgentRefused, Phase, Slice
 from gpuslice.api.suspension import Obstacle
 from tests.agent.suspending import (
@@ -119,6 +120,37 @@ def test_a_new_process_of_a_suspended_slice_waits_and_takes_no_memory(machine, h
     assert machine.held(program) == 0 and activity(machine, name).phase is Phase.SUSPENDED
     resume(machine, name)
     assert program.receive(60)
+
+
+def test_a_suspended_process_may_become_another_program(machine):
+    name = machine.add()
+    program = fill(machine.puppet(name), MIB)
+    suspend(machine, name)
+    program("print('{\"value\": 0}', flush=True)\nos.execv(sys.executable, sys.orig_argv)")
+    program.send("start()")
+    eventually(lambda: activity(machine, name).waiting_for)
+    resume(machine, name)
+    assert program.receive(60)
+
+
+def test_an_earlier_releases_shim_is_an_obstacle_and_gets_no_memory_in_a_suspended_slice(machine):
+    name = machine.add()
+    suspend(machine, name)
+    with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as link:
+
+        def answer(kind, size):
+            link.send(wire.pack(kind, 1, size, size))
+            return link.recv(wire.SIZE)[2]
+
+        with control.socket_address(machine.directory / "slices" / name, "agent.sock") as address:
+            link.connect(address)
+        assert answer(wire.Kind.JOIN, 0) == wire.Answer.GRANTED
+        assert answer(wire.Kind.ASK, MIB) == wire.Answer.LATER
+        assert activity(machine, name).waiting_for is not None
+        resume(machine, name)
+        reaches(machine, name, Phase.RUNNING)
+        assert answer(wire.Kind.ASK, MIB) == wire.Answer.GRANTED
+        assert suspend(machine, name).obstacle == Obstacle.NO_SHIM
 
 
 def test_a_restore_waits_until_the_room_is_seen_to_be_free(machine):

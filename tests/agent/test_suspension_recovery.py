@@ -136,14 +136,37 @@ def test_a_call_that_came_while_no_agent_ran_is_seen_by_the_next(machine):
     assert program.receive(60)
 
 
-def test_a_slice_whose_record_is_damaged_is_resumed(machine):
-    name = machine.add()
-    program = fill(machine.puppet(name), MIB)
-    suspend(machine, name)
+def test_a_slice_whose_record_is_damaged_or_out_of_date_is_resumed(machine):
+    names = machine.add(), machine.add()
+    programs = [fill(machine.puppet(name), MIB) for name in names]
+    damaged, stale = (machine.directory / f"records/{name}.suspension" for name in names)
+    for name in names:
+        suspend(machine, name)
+    before = stale.read_bytes()
+    resume(machine, names[1])
+    reaches(machine, names[1], Phase.RUNNING)
     machine.kill_agent()
-    (machine.directory / f"records/{name}.suspension").write_bytes(b'{"format":1,"id\xff')
+    damaged.write_bytes(b'{"format":1,"id\xff')
+    stale.write_bytes(before)
     machine.start_agent()
-    assert intact(program)
+    for name, program in zip(names, programs, strict=True):
+        assert reaches(machine, name, Phase.RUNNING) and intact(program)
+
+
+@pytest.mark.long
+def test_an_agent_that_takes_over_during_a_copy_completes_the_suspension(tmp_path):
+    with node(tmp_path, "--take-over") as machine:
+        name = machine.add(20 * GIB)
+        program, old = fill(machine.puppet(name), 19 * GIB), machine.agent
+        asyncio.run(control.suspend(tmp_path, (name,)))
+        eventually(lambda: b'"copied":true' in (tmp_path / f"records/{name}.suspension").read_bytes())
+        machine.start_agent()
+        old.terminate()
+        assert old.wait() == 0
+        eventually(machine.answers)
+        reaches(machine, name, Phase.SUSPENDED)
+        resume(machine, name)
+        assert intact(program)
 
 
 def test_a_record_of_the_first_format_from_before_a_reboot_leaves_its_slice_suspended(tmp_path):

@@ -24,9 +24,9 @@ from gpuslice.gpu import nvml
 log = logging.getLogger(__name__)
 
 NO_ANSWER = -1  # As a call's code: the helper hung, died or did not start.
-NOT_INITIALIZED = 3
 NOT_SUPPORTED = 801
 
+_NOT_INITIALIZED = 3
 # A restore that runs out of memory gives the first, and every later one the second.
 _NO_SECOND_TRY = (2, 304)
 _START_SECONDS = 60.0
@@ -36,6 +36,7 @@ _PAUSE_SECONDS = 0.02
 
 
 class State(enum.IntEnum):
+    NO_CUDA = -3  # It has not called cuInit, or not since it last called exec.
     GONE = -2
     UNKNOWN = -1
     # The driver's own numbers.
@@ -130,6 +131,8 @@ class Checkpointer:
         code, state = await self._call("GetState", process, self.patience)
         if not process.alive:
             return Outcome(State.GONE)
+        if code == _NOT_INITIALIZED:
+            return Outcome(State.NO_CUDA, code)
         return Outcome(State.UNKNOWN, code) if code or state > max(State) else Outcome(State(state))
 
     async def take(self, step: Step, process: Process, size: int = 0) -> Outcome:

@@ -21,7 +21,6 @@ from gpuslice.agent.suspension import claim as claims
 from gpuslice.agent.suspension import obstacles
 from gpuslice.agent.suspension.checkpointer import (
     NO_ANSWER,
-    NOT_INITIALIZED,
     Checkpointer,
     State,
     Step,
@@ -145,7 +144,9 @@ class Steps:
 
     async def verify(self, claim: Claim) -> None:
         """Resumes a claim that an earlier agent had begun to resume, and could not store so."""
-        found = await asyncio.gather(*(self.checkpointer.state(each.process) for each in claim.intent.images))
+        booked = (tenant.held_by_process() for tenant in self.tenants(claim.intent.ids))
+        holders = {process for each in booked for process, held in each.items() if held}
+        found = await asyncio.gather(*map(self.checkpointer.state, holders))
         if claim.phase is Phase.SUSPENDED and any(
             each.state in (State.RUNNING, State.LOCKED, State.RESTORING) for each in found
         ):
@@ -181,7 +182,7 @@ class Steps:
         found = {
             image.process: (image, outcome.state)
             for image, outcome in zip(images, states, strict=True)
-            if outcome.state is not State.GONE and (image.size or outcome.code != NOT_INITIALIZED)
+            if outcome.state is not State.GONE and (image.size or outcome.state is not State.NO_CUDA)
         }
         wanted = {each.process: each.size for each, state in found.values() if state <= State.LOCKED}
         async with self._reserving:
@@ -237,7 +238,7 @@ class Steps:
         """Returns whether no process is left checkpointed, or raises `NoRoom`."""
         images = claim.intent.images
         found = await asyncio.gather(*(self.checkpointer.state(image.process) for image in images))
-        settled = (State.RUNNING, State.LOCKED, State.GONE)
+        settled = (State.RUNNING, State.LOCKED, State.GONE, State.NO_CUDA)
         away = {
             image.process: image
             for image, each in zip(images, found, strict=True)
