@@ -10,6 +10,7 @@ import pytest
 
 from gpuslice.accounting.pages import HOUR, Figures, Page, Series
 from gpuslice.api.usage import Price
+from gpuslice.cli import usage
 from gpuslice.commands.usage.report import Row, report
 from gpuslice.commands.usage.spreadsheet import as_csv
 from tests.cli.running import gpuslice
@@ -62,6 +63,26 @@ def test_a_cost_that_would_leave_out_a_model_is_unknown():
     found = report([page], "queue", "", [Price(model="A", per_gpu_hour=2)])
     assert {row.name: row.cost for row in (*found.rows, found.total)} == {"a": 2, "b": None, "total": None}
     assert "no price for B" in found.notes[0]
+
+
+@pytest.mark.parametrize(
+    ("saved", "priced", "heading", "cells"),
+    [
+        (0, True, "EVICTIONS COST", "0 2.00"),
+        (3, False, "EVICTIONS SAVED", "0 3.00"),
+        (3, True, "EVICTIONS COST SAVED SAVED COST", "0 2.00 3.00 6.00"),
+    ],
+)
+def test_the_table_shows_what_suspension_saved_only_if_it_saved_something(
+    saved, priced, heading, cells, capsys
+):
+    page = page_of(Series("q", "team", "job/x", "L4"))
+    page.figures[0].saved = saved * HOUR
+    usage._say(
+        report([page], "queue", "", [Price(model="", per_gpu_hour=2)] * priced), "queue", priced=priced
+    )
+    first, second = (" ".join(line.split()) for line in capsys.readouterr().out.splitlines())
+    assert first.endswith(heading) and second.endswith(cells)
 
 
 def test_workloads_of_one_name_in_two_namespaces_stay_apart():
