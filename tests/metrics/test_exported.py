@@ -87,7 +87,7 @@ def leader(plane, node):
     port, story, red, blue = free_port(), SimpleNamespace(), Tenant(plane, "red"), Tenant(plane, "blue")
     for tenant in (red, blue):
         plane.create_namespace(tenant.namespace)
-    queues = gpu_queue("all"), gpu_queue("red", red, parent="all", guarantee=1, limit=1)
+    queues = gpu_queue("all", idle={"after": "1d"}), gpu_queue("red", red, parent="all", guarantee=1, limit=1)
     plane.apply(*queues, gpu_queue("blue", blue, guarantee=0.5, parent="gone"))
     values = {"controller.reclaim.minRunTime": "0s", "usage.interval": "1s"}
     with (
