@@ -1,7 +1,7 @@
 """Runs the plugin with the `Settings` given as JSON, and lets a test choose the step at which it dies.
 
 While the file `fuse` in its directory holds N, it dies right after the Nth write, to disk or to the agent,
-of the next call from kubelet or the next resize. With -N, it dies in the middle of a write: at the Nth fsync.
+of the next call from kubelet or the next grant. With -N, it dies in the middle of a write: at the Nth fsync.
 """
 
 import os
@@ -62,11 +62,11 @@ def tearing(fsync):
 
 if __name__ == "__main__":
     settings = msgspec.json.decode(sys.argv[1], type=Settings, dec_hook=lambda _, text: Path(text))
-    for name in ("prepare", "unprepare", "resize"):
+    for name in ("prepare", "unprepare", "resize", "suspend", "resume"):
         setattr(DeviceState, name, lighting(getattr(DeviceState, name), settings.directory / "fuse"))
     for name in ("save", "write_spec", "remove_spec"):
         setattr(Store, name, burning(getattr(Store, name)))
-    for name in ("add_slice", "remove_slice"):
+    for name in ("add_slice", "remove_slice", "suspend", "resume"):
         setattr(control, name, burning(getattr(control, name)))
     os.fsync = tearing(os.fsync)
     run_daemon(main.run(settings))

@@ -104,6 +104,16 @@ def limit(percent, source="FromClaim"):
     return {"source": source, "opaque": {"driver": "gpuslice.dev", "parameters": parameters}}
 
 
+def _entry(claim, result):
+    held = result.consumed_capacity
+    first = SliceSize(
+        memory=whole(held.get("memory", "1Gi")),
+        compute=whole(held.get("compute", 100)),
+        limit=compute_limit(claim.status.allocation.devices.config, result.request),
+    )
+    return grant_status_of(claim, result) or GrantStatus(grant=Grant(figures=first, before=first))
+
+
 class Machine:
     def __init__(
         self,
@@ -131,6 +141,7 @@ class Machine:
             use_interval=0.1,
             sweep_interval=3600,
             short_grace=3600,
+            wake_after=3600,
         )
         self.claims = []
         self.boot()
@@ -234,28 +245,31 @@ class Machine:
         """Grants new figures, whatever there is room for. With none, it only sets `measure`."""
         if memory:
             figures["memory"] = whole(memory)
-        while True:
-            claim = self.api.get(kinds.CLAIMS, claim.metadata.name, self.namespace)
-            allocation = claim.status.allocation
-            result = allocation.devices.results[position]
-            held = result.consumed_capacity
-            first = SliceSize(
-                memory=whole(held.get("memory", "1Gi")),
-                compute=whole(held.get("compute", 100)),
-                limit=compute_limit(allocation.devices.config, result.request),
-            )
-            old = grant_status_of(claim, result) or GrantStatus(grant=Grant(figures=first, before=first))
+
+        def granted(old):
             grant = replace(old.grant, measure=measure)
             if figures:
-                new = replace(old.in_force, **figures)
+                new, kept = replace(old.in_force, **figures), old.suspended
                 grant = replace(grant, generation=grant.generation + 1, figures=new, before=old.in_force)
-            change = {
+                grant = replace(grant, suspension=kept, suspension_before=kept)
+            return replace(old, grant=grant)
+
+        return self.write_grants(claim, granted, [position])
+
+    def write_grants(self, claim, change, positions=None):
+        """Replaces each entry, or those at `positions`, with what `change` makes of it, in one patch."""
+        while True:
+            claim = self.api.get(kinds.CLAIMS, claim.metadata.name, self.namespace)
+            results = claim.status.allocation.devices.results
+            chosen = results if positions is None else [results[each] for each in positions]
+            changes = [(result, change(_entry(claim, result))) for result in chosen]
+            patch = {
                 "metadata": {"resourceVersion": claim.metadata.resource_version},
-                "status": {"devices": device_statuses(claim, [(result, replace(old, grant=grant))])},
+                "status": {"devices": device_statuses(claim, changes)},
             }
             with suppress(Conflict):
                 return self.controller.patch(
-                    kinds.CLAIMS, claim.metadata.name, change, self.namespace, subresource="status"
+                    kinds.CLAIMS, claim.metadata.name, patch, self.namespace, subresource="status"
                 )
 
     def answer(self, claim, position=0):
@@ -354,8 +368,8 @@ class Machine:
             yield process
 
     @contextmanager
-    def program(self, claim):
-        """A CUDA program under the shim, in the claim's one slice."""
+    def program(self, claim, wait=True):
+        """A CUDA program under the shim, in the claim's one slice. Without `wait`, it is still starting."""
         (held,) = (use.slice for use in self.uses(claim))
         environment = mock.environment(self.mock_state) | {
             "CUDA_VISIBLE_DEVICES": held.gpu,
@@ -366,7 +380,7 @@ class Machine:
         with subprocess.Popen(PUPPET, env=environment, text=True, **pipes) as process:
             try:
                 puppet = Puppet(process)
-                puppet("start()")
+                (puppet if wait else puppet.send)("start()")
                 yield puppet
             finally:
                 process.kill()

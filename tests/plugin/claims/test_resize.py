@@ -248,6 +248,8 @@ def test_the_fence_lets_each_write_only_its_own_part(machine, plane):
     writes = {
         "answer": changed(conditions=[applied | {"observedGeneration": 2}, granted]),
         "use": changed(data=entry["data"] | {"use": {"at": 1, "busy": 1}}),
+        "activity": changed(data=entry["data"] | {"activity": {"suspended": True}}),
+        "suspension": changed(data=entry["data"] | {"suspension": {"cause": "Idle", "since": 1}}),
         "figures": changed(data=entry["data"] | {"figures": {"memory": 1, "compute": 99}}),
         "verdict": changed(conditions=[granted | {"status": "False"}, applied]),
         "add": {"devices": [entry, second]},
@@ -270,7 +272,7 @@ def test_the_fence_lets_each_write_only_its_own_part(machine, plane):
     machine.wait_for(lambda: "figures" not in allowed(machine.api), "the fence to be up")
     assert allowed(machine.controller) == set(writes)
     assert allowed(machine.api) == {"foreign", "reserve", "clear"}
-    assert allowed(machine.api.acting_as(machine.settings.kubeconfig)) == {"answer", "use"}
+    assert allowed(machine.api.acting_as(machine.settings.kubeconfig)) == {"answer", "use", "activity"}
     assert allowed(machine.api.acting_as(join(plane, machine.api, "elsewhere"))) == set()
 
     machine.allocate(theirs := machine.claim(foreign))
