@@ -104,6 +104,7 @@ async def test_a_renewal_leaves_no_gap_on_either_replica_and_an_upgrade_keeps_it
 @pytest.fixture(autouse=True)
 def short_quiet(monkeypatch):
     monkeypatch.setattr(cleanup, "_QUIET_SECONDS", 0)
+    monkeypatch.setattr(cleanup, "_NODES_SECONDS", 0.1)
 
 
 def run(kubeconfig, *flags):
@@ -153,16 +154,34 @@ def test_with_the_controller_turned_off_kube_scheduler_gets_every_waiting_pod(
     add_hollow_nodes(gpus="1xL4")
     leave_behind(plane, tenant)
     kept = tenant.results("runs")
+    suspend_behind_its_back(plane, tenant, "runs")
     upgrade(plane, "--set=controller.enabled=false")
     flags = hook(plane, "post-upgrade")
     done = run(plane.kubeconfig_for(NAMESPACE, "gpuslice-cleanup"), *flags)
 
-    assert (done.exit_code, "WARNING" in done.stdout) == (0, False), done.output
+    assert (done.exit_code, "hold gpuslice claims" in done.stdout) == (0, False), done.output
+    assert f"suspended:\n  {tenant.namespace}/runs\nEach resumes" in done.stdout
+    (entry,) = tenant.get("resourceclaim", "runs")["status"]["devices"]
+    assert {"suspension", "watchIdle", "activity"}.isdisjoint(entry["data"])
     assert tenant.get("pod", "held")["spec"]["schedulingGates"] == [{"name": "other"}]
     tenant.apply(template("new", request(memory="1Gi")), pod("new", "new"))
     assert set(tenant.all_bound(3)) == {"runs", "half-written", "new"}
     assert tenant.results("runs") == kept
     upgrade(plane, "--set=controller.enabled=true")
+
+
+def suspend_behind_its_back(plane, tenant, name):
+    """Leaves a claim's status as a controller and a node would, had they suspended it."""
+    (result,) = tenant.get("resourceclaim", name)["status"]["allocation"]["devices"]["results"]
+    size = {"memory": 1 << 30, "compute": 1}
+    data = {"kind": "SliceGrant", "generation": 1, "figures": size, "before": size, "watchIdle": 60}
+    data |= {"suspension": {"cause": "Held", "since": 1}, "activity": {"suspended": True}}
+    entry = {key: result[key] for key in ("driver", "pool", "device", "shareID")} | {"data": data}
+    plane.kubectl(
+        *("patch", "resourceclaim", name, "--namespace", tenant.namespace, "--subresource=status"),
+        *("--type=merge", "--patch", json.dumps({"status": {"devices": [entry]}})),
+        f"--as=system:serviceaccount:{NAMESPACE}:{CONTROLLER}",
+    )
 
 
 def test_an_uninstall_leaves_no_gate_no_admission_policy_and_no_webhook_and_warns_of_live_claims(
@@ -174,6 +193,13 @@ def test_an_uninstall_leaves_no_gate_no_admission_policy_and_no_webhook_and_warn
     preview = run(plane.kubeconfig, "--dry-run", "--json")
     assert (preview.exit_code, json.loads(preview.stdout)["live"]) == (1, {runs: [runs]})
     assert tenant.gated("half-written")
+
+    flags, account = hook(plane, "pre-delete"), plane.kubeconfig_for(NAMESPACE, "gpuslice-cleanup")
+    assert run(account, *flags).output == "" and plane.get("daemonsets", "--namespace", NAMESPACE)
+    suspend_behind_its_back(plane, tenant, "runs")
+    assert f"suspended:\n  {runs}\nTheir nodes could not" in run(account, *flags).stdout
+    left = plane.get("daemonsets", "--namespace", NAMESPACE)
+    assert all("deletionTimestamp" in each["metadata"] for each in left)
 
     def gate_one_more(call):
         if call.is_write and call.path.endswith("/pods/half-written"):
