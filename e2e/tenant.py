@@ -5,6 +5,7 @@ import subprocess
 
 from pytest import approx
 
+from gpuslice.api.names import SUSPEND
 from gpuslice.sandbox import manifests
 from gpuslice.sandbox.processes import wait_for
 
@@ -101,6 +102,25 @@ class Tenant:
         """For each size in turn, `allocated` or `refused`."""
         events = self.execute(pod, *prefix, *workload("allocate", *sizes))
         return [each["event"] for each in events if each["event"] != "device"]
+
+    def start_held(self, name, node):
+        """Starts a notebook on the node, and has it suspended until somebody asks for it to resume."""
+        pod = manifests.pod(name, [name], workload("notebook", "64Mi", "--every=0.2"))
+        pod["spec"]["nodeSelector"] = {"kubernetes.io/hostname": node}
+        self.apply(manifests.template(name, "2Gi"), pod)
+        self.wait_until_ready(name)
+        self.output(name, until="burst")
+        self.kubectl("annotate", "pod", name, f"{SUSPEND}=hold")
+        self.event(name, "SliceSuspended")
+
+    def bursts(self, pod):
+        """How often its notebook has worked, and found its data as it had left it."""
+        kinds = [each["event"] for each in events_in(self.kubectl("logs", pod))]
+        assert {"failed", "corrupted"}.isdisjoint(kinds), kinds
+        return kinds.count("burst")
+
+    def wait_for_burst(self, pod, after):
+        wait_for(lambda: self.bursts(pod) > after, f"{pod} to work again")
 
     def event(self, pod, reason):
         """The message of the pod's event with that reason, once there is one."""

@@ -21,10 +21,13 @@ def test_nodes_enforce_without_the_controller_and_an_uninstall_leaves_nothing_in
     waits["metadata"]["labels"] = {GANG: "incomplete", GANG_SIZE: "2"}
     tenant.apply(manifests.template("slice", "2Gi", 25), waits)
     assert tenant.get("pod", "waits")["spec"]["schedulingGates"] == [{"name": GATE}]
+    tenant.start_held("held", nodes.names[0])
+    bursts = tenant.bursts("held")
 
     try:
         cluster.helm("upgrade", *release, "--set=controller.enabled=false")
         tenant.wait_until_ready("waits")
+        tenant.wait_for_burst("held", after=bursts)
         assert tenant.allocate("waits", "3Gi", "1Gi") == ["refused", "allocated"]
 
         gated = manifests.pod("gated", [], IDLE)

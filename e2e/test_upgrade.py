@@ -66,14 +66,17 @@ def test_helm_upgrade_under_load_loses_nothing(cluster, tenant, nodes):
     assert max(reports) < 50
 
 
-def test_a_node_leaves_by_its_label_and_comes_back(cluster, nodes):
+def test_a_node_leaves_by_its_label_with_no_pod_left_suspended_and_comes_back(cluster, tenant, nodes):
     node = nodes.names[-1]
+    tenant.start_held("held", node)
+    bursts = tenant.bursts("held")
     here = ("--selector=app.kubernetes.io/component=node", f"--field-selector=spec.nodeName={node}")
     cluster.kubectl("label", "node", node, f"{ENABLED}=false")
     try:
         wait_for(lambda: not our_pods(cluster, *here), "the node's pod to go")
         # Kubelet would take another 30 s to delete the slice.
         assert {name for name, _ in manifests.gpus(cluster)} == set(nodes.names) - {node}
+        tenant.wait_for_burst("held", after=bursts)
     finally:
         cluster.kubectl("label", "node", node, f"{ENABLED}-")
         chart.wait_until_serving(cluster, nodes.names)

@@ -101,7 +101,7 @@ async def stop_nodes(client: Client, namespace: str) -> Outcome:
 
     A plugin whose DaemonSet is being deleted first resumes every claim that has room.
     """
-    if _suspended_pods(await _allocated(client)):
+    if any(_is_suspended(each) or _is_changing(each) for each in await _allocated(client)):
         with suppress(NotFound, TimeoutError):
             path = DAEMON_SETS.path(namespace, DAEMON_SET)
             await client.request("DELETE", path, {"propagationPolicy": "Foreground"})
@@ -256,12 +256,13 @@ def _grants(claim: ResourceClaim) -> list[tuple[Result, GrantStatus]]:
 
 
 def _is_suspended(claim: ResourceClaim) -> bool:
-    """Says whether a claim is suspended, or may be on its way there or back."""
-    return any(
-        (each.grant.activity is not None and each.grant.activity.suspended)
-        or (each.pending and each.grant.suspension != each.grant.suspension_before)
-        for _, each in _grants(claim)
-    )
+    return any(each.grant.activity and each.grant.activity.suspended for _, each in _grants(claim))
+
+
+def _is_changing(claim: ResourceClaim) -> bool:
+    """Says whether a claim is being suspended or resumed."""
+    statuses = (each for _, each in _grants(claim) if each.pending)
+    return any(each.grant.suspension != each.grant.suspension_before for each in statuses)
 
 
 def _suspended_pods(claims: Sequence[ResourceClaim]) -> list[str]:

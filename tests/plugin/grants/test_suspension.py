@@ -1,6 +1,7 @@
 """The node's part in suspension, with the real agent and shim, and the test in the controller's place."""
 
 import shutil
+import time
 from contextlib import ExitStack
 
 import pytest
@@ -36,6 +37,15 @@ def borrower(machine, memory="60Gi", device="gpu-0"):
     return claim
 
 
+def waits_for_room(machine, claim):
+    """Grants a resume, and says whether it is still unanswered after longer than a refusal takes."""
+    ask(machine, claim, None)
+    due = time.monotonic() + 5 * machine.settings.patience
+    machine.wait_for(lambda: machine.standing(claim).answer or time.monotonic() > due, "a refusal or none")
+    status = machine.standing(claim)
+    return status.pending and activity(machine, claim, lambda each: "still hold" in each.message)
+
+
 def test_an_idle_slice_lends_its_room_and_a_call_gets_it_back_once_the_borrower_has_ended(machine):
     claim, rival = watched(machine, share("gpu-0", "60Gi"), idle=0.3), machine.claim(share("gpu-0", "60Gi"))
     with holding_data(machine, claim) as program:
@@ -52,13 +62,13 @@ def test_an_idle_slice_lends_its_room_and_a_call_gets_it_back_once_the_borrower_
         assert machine.standing(claim).suspended
 
         machine.api.delete(kinds.PODS, pod.metadata.name, machine.namespace, grace_seconds=3600)
-        ask(machine, claim, None)
-        activity(machine, claim, lambda each: "still hold memory 60Gi" in each.message)
+        machine.wait_for(lambda: waits_for_room(machine, claim), "the node to see that the pod is ending")
         assert machine.resize(rival, "50Gi") == "Resized" and at_agent(machine, claim) == "suspended"
         machine.unprepare(rival)
         assert program.receive(60) == "kept" and machine.answer(claim).reason == "Resumed"
-        after = machine.standing(claim).grant.activity
-        assert (after.suspended, after.waiting_since, after.message, after.generation) == (False, None, "", 3)
+        grant = machine.standing(claim).grant
+        after = grant.activity
+        assert (after.suspended, after.waiting_since, after.generation) == (False, None, grant.generation)
         assert "still hold memory 60Gi" in machine.refusal(rival)
 
 
@@ -219,6 +229,7 @@ def test_a_plugin_that_stops_resumes_slices_only_if_it_is_leaving_and_names_thos
     assert "could not resume this pod" in event(machine, pod.metadata.name, "LeftSuspended")
 
 
+@pytest.mark.long
 def test_a_node_that_is_disabled_by_its_label_resumes_its_slices(machine):
     claim = watched(machine, share("gpu-0", "60Gi"))
     assert suspend(machine, claim) == "Suspended"

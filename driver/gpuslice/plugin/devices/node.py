@@ -55,7 +55,7 @@ class ThisNode:
         # None until we know: a restart must not withdraw the GPUs while we are still looking.
         self.gpus: tuple[Gpu, ...] | None = None
         self.offers: dict[str, inventory.Offer] = {}
-        # By the card's UUID. They are not to be relied on until `health_known`.
+        # By the card's UUID. Until `health_known`, they are only those that the last plugin saved.
         self.outages: dict[str, Outage] = {}
         self.health_known = False
         # The UUIDs of the cards that answer NVML: none while we have let go of it.

@@ -165,13 +165,14 @@ class ClaimWatcher:
             message = suspender.delay or new.message
             found[device.id] = new = replace(new, generation=grant.generation - undecided, message=message)
             due = min(due, self._due(entry, new))
-        # What the controller saw when it asked for a suspension stays, for `NotIdle` is judged by it.
-        if any(
-            each.pending and each.grant.suspension and not answers.to((device, each))
-            for device, each in entries
-        ):
-            return {}, math.inf
+        if any(self._is_being_suspended(each) for each in entries):
+            return {}, math.inf  # What the controller saw stays, for `NotIdle` is judged by it.
         return (found, self._next_look) if due <= self._clock() else ({}, min(due, self._next_look))
+
+    def _is_being_suspended(self, entry: Entry) -> bool:
+        status, seen = entry[1], entry[1].grant.activity
+        undecided = status.pending and not self._answers.to(entry)
+        return undecided and status.grant.suspension is not None and not (seen and seen.suspended)
 
     def _due(self, entry: Entry, new: Activity) -> float:
         """Returns when a device's new activity is to be written."""

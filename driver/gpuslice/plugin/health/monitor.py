@@ -97,6 +97,7 @@ class HealthMonitor:
         if self._tracker.devices:
             self._set_gpus(self._tracker.gpus)
         self._preflight.recall(self._saved.outages)
+        self._node.outages = self._policy.outages  # No slice may resume on a GPU that was unhealthy just now.
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._preflight.watch_driver(self._handle_check))
             tasks.create_task(self._preflight.watch_host(self._runtime))
