@@ -70,9 +70,9 @@ def test_an_idle_pod_lends_its_room_and_its_next_call_takes_it_back_across_resta
     ours = ("--namespace", chart.NAMESPACE, "--wait=false")
     cluster.kubectl("delete", "pods", "--selector=app.kubernetes.io/component=controller", *ours)
     cluster.kubectl("delete", "pod", measure.node_pod(cluster, node), "--namespace", chart.NAMESPACE)
-    chart.wait_until_serving(cluster, nodes.names)
-    assert suspended_for(owner, "open") == "Idle"
+    assert suspended_for(owner, "open") == "Idle", "a restart resumes nothing"
 
+    # The call waits for the new plugin, agent and controller, and then for the borrower to be suspended.
     before = owner.bursts("open")
     owner.kubectl("exec", "open", "--", "sh", "-c", "kill -USR1 1")
     owner.wait_for_burst("open", after=before)
@@ -83,6 +83,7 @@ def test_an_idle_pod_lends_its_room_and_its_next_call_takes_it_back_across_resta
     seen = grant(owner, "tight")
     assert seen["activity"]["obstacle"] == "PodMemoryLimit" and not seen["activity"].get("suspended")
     assert is_untouched(owner, "tight")
+    chart.wait_until_serving(cluster, nodes.names)
 
 
 def test_kubelet_ends_a_pod_at_its_queues_maximum_run_time(queued):
