@@ -14,6 +14,7 @@ from gpuslice.cli.main import app
 from gpuslice.controller import cleanup
 from gpuslice.controller.webhook import certificate
 from gpuslice.kube.client import connect
+from gpuslice.kube.kinds import CLAIMS
 from gpuslice.sandbox import chart
 from gpuslice.sandbox.chart import CONTROLLER, NAMESPACE, RELEASE
 from tests.controller.in_process import leader_in_process
@@ -177,11 +178,13 @@ def suspend_behind_its_back(plane, tenant, name):
     data = {"kind": "SliceGrant", "generation": 1, "figures": size, "before": size, "watchIdle": 60}
     data |= {"suspension": {"cause": "Held", "since": 1}, "activity": {"suspended": True}}
     entry = {key: result[key] for key in ("driver", "pool", "device", "shareID")} | {"data": data}
-    plane.kubectl(
-        *("patch", "resourceclaim", name, "--namespace", tenant.namespace, "--subresource=status"),
-        *("--type=merge", "--patch", json.dumps({"status": {"devices": [entry]}})),
-        f"--as=system:serviceaccount:{NAMESPACE}:{CONTROLLER}",
-    )
+
+    async def write():
+        async with connect(plane.kubeconfig_for(NAMESPACE, CONTROLLER)) as client:
+            change = {"status": {"devices": [entry]}}
+            await client.patch(CLAIMS, name, change, tenant.namespace, subresource="status")
+
+    asyncio.run(write())
 
 
 def test_an_uninstall_leaves_no_gate_no_admission_policy_and_no_webhook_and_warns_of_live_claims(
