@@ -111,6 +111,7 @@ class Event:
     pod: str
     reason: str
     message: str = field(repr=False)
+    is_warning: bool = False
 
 
 class Rig(logging.Handler):
@@ -151,8 +152,8 @@ class Rig(logging.Handler):
         clock = SimpleNamespace(now=lambda: self.now, cpu=lambda: 0)
         self.leader = leader = Leader(self.api, "term/1", "system", self._config, Predictor(), clock)
         leader._tasks.create_task = lambda work: self._tasks.append(self._loop.create_task(work))
-        leader.events.warn = leader.events.inform = lambda kind, on, *what: self.events.append(
-            Event(self.now, on.metadata.name, *what)
+        leader.events._record = lambda severity, kind, on, *what: self.events.append(
+            Event(self.now, on.metadata.name, *what, severity == "Warning")
         )
         self.cache = leader.cache
 

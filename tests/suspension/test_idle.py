@@ -51,7 +51,7 @@ def test_an_idle_slice_is_warned_then_suspended_at_the_time_given_and_its_next_c
     rig.wait(3000)
     warning, done = rig.told("lab-1")
     assert (warning.at - began, done.at - began, done.reason) == (1800, 2400, "SliceSuspended")
-    assert f"will be suspended at {format_instant(done.at)}" in warning.message
+    assert warning.is_warning and f"will be suspended at {format_instant(done.at)}" in warning.message
     assert rig.suspended() == {"lab-1": "Idle"}
     writes = rig.api.writes
     rig.call("lab-1")

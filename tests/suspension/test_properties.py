@@ -94,6 +94,6 @@ def test_whatever_happens_nothing_is_overbooked_no_call_waits_for_ever_and_all_i
     assert charged >= sum(held) * UNIT // 100, "every slice that runs is charged"
     rig.end(*rig.programs)
     rig.wait(60)
-    ours = ("Waker.", "WatchedClaims.notes", "SliceLedger.")
+    ours = ("Waker.", "WatchedClaims.notes", "WatchedClaims._being_written", "SliceLedger.")
     assert {path: n for path, n in sizes(rig.leader).items() if n and path.startswith(ours)} == {}
     assert {kind.name for kind, _ in rig.leader.inbox.work._times} <= {"CYCLE", "REPORT"}

@@ -224,6 +224,16 @@ def test_busy_peers_take_whole_turns_in_order_and_are_told_only_of_the_first(rig
     assert sorted(rig.reasons("lab-2")) == ["ResumeWaiting", "SliceResumed", "SliceSuspended"]
 
 
+def test_peers_that_wait_while_others_are_copied_are_told_only_of_turns_and_get_no_warning(rig):
+    oversubscribe(rig, 6)
+    rig.node.delay = lambda: 8
+    rig.call(*rig.programs, busy=True)
+    rig.wait(1000)
+    waits = [each for each in rig.events if each.reason == "ResumeWaiting"]
+    assert len(waits) == 6 and all("in its turn" in each.message for each in waits)
+    assert not any(each.is_warning for each in rig.events)
+
+
 def test_a_peer_is_not_evicted_for_waiting_its_turn_however_long_that_takes(rig):
     oversubscribe(rig, 3, quarters=4, reclaim={"evictAfter": "1m"})
     rig.call(*rig.programs, busy=True)

@@ -111,7 +111,8 @@ class WatchedClaims:
         told, events = self.notes[claim.key].told, self._grants.events
         if about is None or told.get(reason) != about:
             told[reason] = about
-            record = events.inform if reason in (Reason.SUSPENDED, Reason.RESUMED) else events.warn
+            is_normal = reason in (Reason.SUSPENDED, Reason.RESUMED) or about is Cause.TURN
+            record = events.inform if is_normal else events.warn
             for pod in self._grants.informers.users(claim):
                 record(PODS, pod, reason, message)
 
