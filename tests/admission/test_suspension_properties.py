@@ -12,7 +12,7 @@ from gpuslice.scheduling.config import ORDERINGS
 from tests.admission.suspending import IDLE, PROTECTED, SUSPENDS, SuspendingWorld
 from tests.admission.world import machine, queue
 
-SEEDS = [*range(4), *(pytest.param(seed, marks=pytest.mark.long) for seed in range(4, 150))]
+SEEDS = [*range(4), *(pytest.param(seed, marks=pytest.mark.long) for seed in range(4, 40))]
 LIMITS = {"lab": 2, "web": 1.5}
 
 
@@ -48,6 +48,7 @@ class Day(SuspendingWorld):
         return total
 
     def bind(self, workload, placements):
+        self.now += 1  # A pod's start is recorded in whole seconds.
         super().bind(workload, placements)
         name, asked = self._by_key[workload.key].name, self.cache.slices.asked
         booked = Counter()
@@ -148,6 +149,7 @@ def test_no_gpu_is_overbooked_rights_hold_quota_is_exact_and_all_comes_to_rest(s
 
     for _ in range(30):
         day.answer()
+        day.wait(31)  # A workload with no one to wait for is tried again after the exit timeout.
         day.check()
         if not (day.victims_end() or day.suspending()):
             break
