@@ -85,9 +85,14 @@ class Rig:
         self._events: list[tuple[float, int, Callable[[], None]]] = []
         self._serial, self._pods, self._inbox = itertools.count(), dict[str, _Incarnation](), Inbox()
         this: Any = self
-        idle: Any = SimpleNamespace(waiting=(), report_next=lambda: False)
+        idle: Any = SimpleNamespace(
+            waiting=(),
+            report_next=lambda: False,
+            resume_borrowers=lambda: None,
+            suspend_victims=lambda _: None,
+        )
         self._scheduler = Scheduler(
-            self._cache, self._queue, self._inbox, this, this, this, this, idle, idle, this
+            self._cache, self._queue, self._inbox, this, this, this, this, idle, idle, idle, this
         )
 
     def run(self, arrivals: Sequence[Arrival]) -> list[Life]:
