@@ -154,6 +154,32 @@ def test_a_new_leader_dates_a_start_and_a_suspension_from_when_it_saw_them(rig):
     assert rig.seconds() == {"pod/old": 20, "pod/new": 19}
 
 
+def test_a_resize_that_no_replica_remembers_dates_from_the_nodes_answer(rig):
+    rig.start("p", compute=60)
+    rig.run(30)
+    rig.pass_time(20)
+    rig.show(rig.granted("p", 20, before=60))
+    rig.pass_time(10)
+    rig.fail_over()
+    rig.round()
+    assert rig.seconds() == {"pod/p": 50 * 0.6 + 10 * 0.2}
+
+
+def test_a_size_that_a_slice_had_only_between_two_leaders_is_charged_once(rig):
+    rig.start("p", compute=20)
+    rig.run(30)
+    before, grown, shrunk = rig.claim("p"), rig.granted("p", 80), rig.granted("p", 40)
+    for change in ((before, grown), (grown, shrunk)):
+        rig.pass_time(10)
+        rig.own.see(*change)
+        rig.other.see(*change)
+    rig.show(shrunk)
+    rig.pass_time(10)
+    rig.fail_over()
+    rig.run(30)
+    assert rig.seconds() == {"pod/p": 40 * 0.2 + 10 * 0.8 + 40 * 0.4}
+
+
 def test_a_new_leader_reads_the_checkpoint_once(rig, monkeypatch):
     rig.fail_over()
     asked, get = [], rig.api.get

@@ -12,7 +12,7 @@ from gpuslice.accounting.pages import MIB, Series
 from gpuslice.accounting.steps import Steps
 from gpuslice.accounting.subjects import labels_of, subject_of, workload_of
 from gpuslice.api.core import Pod
-from gpuslice.api.grant import grant_status_of
+from gpuslice.api.grant import Grant, grant_status_of
 from gpuslice.api.names import COMPUTE, DRIVER, MEMORY
 from gpuslice.api.receipt import ChargedDevice, receipt_of
 from gpuslice.api.resource import Allocation, ResourceClaim, Result
@@ -39,7 +39,7 @@ class Batch(NamedTuple):
     changes: Sequence[Change]
     at: int
     listed: bool = False
-    """Whether a new leader's first list brought them, so that their slices date from their start."""
+    """Whether a new leader's first list brought them, so that slices date from their last change."""
     unwritten: Collection[str] = ()
     """The uids of claims that are only assumed. A decision costs nothing until it is stored."""
     written: Collection[str] = ()
@@ -86,7 +86,7 @@ class Charges:
                     self._keep(each, leaving)
                     continue
                 try:
-                    start = min(at, int(each.part.started * 1000)) if listed else at
+                    start = min(at, _last_changed(each)) if listed else at
                     waiting = [] if listed else [p for p in each.users if p.metadata.uid not in running]
                     events += self._charge(each, start, waiting, leaving)
                 except Exception as error:  # One claim must not keep all others from being counted.
@@ -193,6 +193,20 @@ def _claims_of(workload: AdmittedWorkload | None) -> Steps[dict[str, _Claim]]:
         for claim in workload.running.claims
         if claim.metadata.uid in parts
     }
+
+
+def _last_changed(held: _Claim) -> int:
+    """Returns when it started, or when its node's answer lowered its charge. Only a leader raises one."""
+    statuses = (grant_status_of(held.claim, result) for _, result in _slices_of(held.claim))
+    answered = (
+        each.answer.last_transition_time for each in statuses if each and each.answer and _lowers(each.grant)
+    )
+    return int(max([held.part.started, *map(parse_instant, filter(None, answered))]) * 1000)
+
+
+def _lowers(grant: Grant) -> bool:
+    old, new = grant.before, grant.figures
+    return bool(grant.suspension) or (new != old and new.memory <= old.memory and new.compute <= old.compute)
 
 
 def _is_same(old: _Claim, new: _Claim) -> bool:

@@ -71,9 +71,9 @@ def corrected(
         if isinstance(event, Held | Released) and event.slice_id in theirs:
             ours[event.slice_id].append((index, event))
         yield
-    complete = now
+    complete, added = now, list[Sighting]()
     for slice_id, left in theirs.items():
-        account = ledger.accounts[slice_id][1] if slice_id in ledger.accounts else None
+        series, account = ledger.accounts.get(slice_id, (None, None))
         size, earliest = (
             _size(account.terms) if account and account.released is None else None,
             ledger.through,
@@ -82,15 +82,20 @@ def corrected(
             # An event that leaves the size as it was is for a new label or queue, which no replica sees.
             sizes = list(map(size_after, left))
             if size != (size := size_after(event)) and size in sizes:
-                sighting, *left = left[sizes.index(size) :]
+                skipped, (sighting, *left) = left[: sizes.index(size)], left[sizes.index(size) :]
                 events[index] = event = replace(event, at=max(earliest, min(event.at, sighting.at)))
+                if series := event.series if isinstance(event, Held) else series:  # A list skips what passed.
+                    passed = (e for e in skipped if earliest < e.at < event.at)
+                    added += (replace(e, series=series) if isinstance(e, Held) else e for e in passed)
             earliest = event.at
         left = [each for each in left if each.at >= earliest]
         if left and size_after(left[-1]) != size and left[-1].at > now - AWAITED_FOR:
             complete = min(complete, left[0].at)
         elif left and isinstance(left[-1], Released) and not (account or ours[slice_id]):
-            events += (_in_queue(each, queue_of) for each in left)
+            added += (_in_queue(each, queue_of) for each in left)
         yield
+    if added:
+        events[:] = sorted([*events, *added], key=lambda event: event.at)
     return complete
 
 

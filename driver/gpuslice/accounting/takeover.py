@@ -41,7 +41,7 @@ def resumed(
         if isinstance(event, Held):
             before, last = held.pop(event.slice_id, None), undated.pop(event.slice_id, None)
             if last and size_after(last) == size_after(event):
-                at = last.at  # A list tells only when its pod started.
+                at = last.at  # A list tells the time only roughly.
         if before is None or replace(before, at=event.at) != event:
             events.append(replace(event, at=max(at, seen)))
         yield
