@@ -80,9 +80,9 @@ endif
 	@PYTHONPATH="$(HARDWARE_PATH)$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON) -m benchmarks.hardware \
 		$(if $(PART),--part "$(PART)") $(if $(JSON),--json "$(JSON)") $(OPTIONS)
 else
-bench: .venv/dev native ## NAME=sharing|packing|churn|binding|queueing|ranks|usage|chaos [TRACES=DIR], NAME=load [PART=...] [BASELINE=PYTHON], or NAME=hardware
-	@case "$(NAME)" in sharing|packing|churn|binding|load|queueing|ranks|usage|chaos) ;; \
-		*) echo "make bench: NAME must be sharing, packing, churn, binding, load, queueing, ranks, usage, chaos or hardware" >&2; exit 2;; esac
+bench: .venv/dev native ## NAME=sharing|packing|churn|binding|queueing|ranks|usage|idle|chaos [TRACES=DIR], NAME=load [PART=...] [BASELINE=PYTHON], or NAME=hardware
+	@case "$(NAME)" in sharing|packing|churn|binding|load|queueing|ranks|usage|idle|chaos) ;; \
+		*) echo "make bench: NAME must be sharing, packing, churn, binding, load, queueing, ranks, usage, idle, chaos or hardware" >&2; exit 2;; esac
 	$(BIN)/python -m benchmarks.$(NAME) $(if $(TRACES),--traces "$(TRACES)") \
 		$(if $(PART),--part "$(PART)") $(if $(BASELINE),--baseline "$(BASELINE)")
 endif

@@ -39,6 +39,8 @@ class Shape:
     """The chart's values, each as helm's --set takes it."""
     image: Path | None = None
     """An archive of an image to run, in place of one assembled from this machine."""
+    node_memory: int | None = None
+    """The bytes that each kubelet is told its node has. A real GPU node has more memory than its GPUs do."""
 
 
 def why_no_real_nodes() -> str | None:
@@ -147,6 +149,7 @@ def _plan(shape: Shape) -> Plan:
         nodes=shape.nodes,
         hollow_nodes=shape.hollow_nodes,
         settings=shape.settings,
+        node_memory=shape.node_memory,
         programs={name: str(folder) for name, folder in folders.items()},
         cgroup_parents=cgroups.parents() if shape.nodes else (),
     )

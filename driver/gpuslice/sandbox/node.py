@@ -6,6 +6,7 @@ its mounts, links and processes go when it does.
 
 import ctypes
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -107,6 +108,10 @@ def _mount_all(state: State, plan: Plan, name: str, groups: dict[str, Path]) -> 
         if (real := Path("/proc/sys", setting)).exists():
             (inside / real.name).write_text(f"{value}\n")
             _mount(inside / real.name, real, "--bind")
+    if plan.node_memory:
+        real, total = Path("/proc/meminfo"), f"MemTotal: {plan.node_memory >> 10} kB"
+        (inside / real.name).write_text(re.sub("MemTotal:.*", total, real.read_text()))
+        _mount(inside / real.name, real, "--bind")
 
     _mount(run, Path("/run"), "--move")
     subprocess.run(["umount", "--no-mtab", "--lazy", "/sys"], check=True)

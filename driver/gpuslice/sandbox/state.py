@@ -32,6 +32,7 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
     nodes: int
     hollow_nodes: int
     settings: tuple[str, ...] = ()
+    node_memory: int | None = None
     programs: dict[str, str] = msgspec.field(default_factory=dict)
     cgroup_parents: tuple[cgroups.Parent, ...] = ()
 
