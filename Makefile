@@ -4,12 +4,13 @@ PYTHON ?= python3
 BIN := .venv/bin
 UV := $(BIN)/uv
 NATIVE := $(if $(filter Linux,$(shell uname -s)),shim mock)
-PARALLEL := $(BIN)/pytest -q --durations=5 --numprocesses=3 --dist=loadfile
+# By default the files with the most tests go first, which leaves those that wait on a cluster to end the run alone.
+PARALLEL := $(BIN)/pytest -q --durations=5 --numprocesses=4 --dist=loadfile --no-loadscope-reorder
 UNIT_TESTS := $(PARALLEL) -m "not long"
 E2E_TESTS := $(BIN)/pytest -q --durations=5 e2e
 # The folders left out test C, or code that no dependency's version bears on.
 OLDEST_TESTS := .venv-oldest/bin/pytest -q -m "(not slow and not cluster) or oldest" \
-	$(addprefix --ignore=tests/,shim mock chaos sharing agent admission scheduling/gang scheduling/preemption queueing ranks docs selftest)
+	$(addprefix --ignore=tests/,shim mock chaos sharing agent admission scheduling/gang scheduling/preemption queueing ranks docs selftest suspension)
 
 # Without bytecode every start of Python compiles its imports again, which doubles what it costs.
 unexport PYTHONDONTWRITEBYTECODE
