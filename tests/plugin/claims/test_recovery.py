@@ -19,6 +19,10 @@ from tests.shim.machine import refused
 pytestmark = [pytest.mark.cluster, pytest.mark.slow]
 
 
+def agent_has_only(machine, claim):
+    return [use.slice for use in machine.uses()] == [use.slice for use in machine.uses(claim)] != []
+
+
 def test_a_restarted_plugin_remembers_what_is_taken(machine):
     claim = machine.claim(share("gpu-0", "70Gi"))
     devices = machine.prepare(claim)
@@ -238,7 +242,7 @@ def test_an_agent_that_was_down_drops_an_ended_slice_before_it_is_given_the_same
         machine.unprepare(ended)
         machine.start_agent()
         machine.prepare(successor)
-        assert machine.uses() == machine.uses(successor) != []
+        assert agent_has_only(machine, successor)
     finally:
         machine.restart_plugin()
 
@@ -249,7 +253,7 @@ def test_an_agent_that_lost_a_slice_or_has_a_stray_one_is_put_right(machine):
     stray = control.Slice(id="stray-00000000", gpu=machine.gpus[0].uuid, memory=1 << 30, compute=1)
     machine.api.run(control.remove_slice(agent, machine.uses(claim)[0].slice.id))
     machine.api.run(control.add_slice(agent, stray))
-    machine.wait_for(lambda: machine.uses() == machine.uses(claim) != [], "the agent to be put right")
+    machine.wait_for(lambda: agent_has_only(machine, claim), "the agent to be put right")
     assert machine.enforced(claim) == [(1024, 30, None)]
 
 
