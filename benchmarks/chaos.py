@@ -1,6 +1,7 @@
-"""Churns pods, gangs and resizes on a sandbox whose parts are killed, paused and cut off. Needs root.
+"""Churns pods, gangs, resizes and suspensions on a sandbox whose parts are killed, paused and cut off.
 
-A seed fixes the jobs and the faults, but not how they interleave. Logs and every event are kept in --output.
+It needs root. A seed fixes the jobs and the faults, but not how they interleave. Logs and every event are
+kept in --output.
 """
 
 import argparse
@@ -97,10 +98,15 @@ def _what_happened(report: Report, script: Script, outcome: Outcome) -> None:
     report.add("Longest wait for a guarantee, outside faults", owed, target=f"{checker.deadline:g} s")
     report.add("Gangs that started", str(len({life.gang for life in lives if life.gang and life.started})))
     report.add("Slices resized", str(len(checker.claims.resized)))
-    hours = checker.hours
-    counted, own = (f"{sum(each.values()):.0f} GPU s" for each in (hours.reported, hours.held))
-    figure, agrees = f"{counted}, {hours.error:.2%} out", hours.error <= 0.01
-    report.add("Held time in `gpuslice usage`", figure, own, "within 1%", agrees)
+    suspensions = checker.suspensions
+    report.add("Suspensions", str(suspensions.count), target="some", met=suspensions.count > 0)
+    report.add("  by cause", ", ".join(f"{count} {cause}" for cause, count in suspensions.causes.items()))
+    wakes = f"{suspensions.wakes}, {suspensions.wakes_by_node} of them by the node alone"
+    report.add("Wakes", wakes, target="some", met=suspensions.wakes > 0)
+    for name, hours in (("Held", checker.hours), ("Saved", checker.saved_hours)):
+        counted, own = (f"{sum(each.values()):.0f} GPU s" for each in (hours.reported, hours.held))
+        figure, agrees = f"{counted}, {hours.error:.2%} out", hours.error <= 0.01
+        report.add(f"{name} time in `gpuslice usage`", figure, own, "within 1%", agrees)
     done = len(outcome.faults)
     report.add("Faults", f"{done}: {harms}", target=str(script.faults), met=done >= script.faults)
     report.add(

@@ -14,7 +14,7 @@ def test_nothing_is_overbooked_leaked_stuck_or_killed_whatever_fails(request, cl
         pytest.skip("faults are made in the sandbox's own processes and networks, and in no other cluster's")
     sandbox = State(cluster.kubeconfig.parent)
     # This seed pauses the leader for longer than its Lease, so that it wakes to find itself deposed.
-    script = Script(seed=25, pods=50, faults=len(EVERY_FAULT), spare_from=len(EVERY_FAULT), users=20)
+    script = Script(seed=22, pods=50, faults=len(EVERY_FAULT), spare_from=len(EVERY_FAULT), users=20)
 
     outcome = run(sandbox, script, tmp_path)
 
@@ -22,4 +22,13 @@ def test_nothing_is_overbooked_leaked_stuck_or_killed_whatever_fails(request, cl
     assert {(fault.harm, fault.program) for fault in outcome.faults} == set(EVERY_FAULT)
     assert len({pod for pod, _ in outcome.checker.nodes.uses}) > script.pods / 3
     # In the contest alone, the owners need five borrowers' GPUs, and an urgent pod needs one more.
-    assert outcome.checker.evictions.results[Result.BOUGHT_A_START] >= 6
+    bought, suspensions = (
+        outcome.checker.evictions.results[Result.BOUGHT_A_START],
+        outcome.checker.suspensions,
+    )
+    assert bought >= 5
+    assert bought + suspensions.causes["Reclaimed"] >= 6
+    # Two witnesses rest again and again, one is held by hand during the faults, and both run after them.
+    assert suspensions.causes["Idle"] >= 2
+    assert suspensions.causes["Held"] >= 1
+    assert suspensions.wakes >= 3

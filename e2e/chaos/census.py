@@ -12,6 +12,7 @@ from gpuslice.api.errors import GpusliceError
 
 CONTROLLER, PLUGIN, AGENT, KUBELET, API_SERVER = "controller", "plugin", "agent", "kubelet", "kube-apiserver"
 OURS = (CONTROLLER, PLUGIN, AGENT)
+HELPER = "checkpoint helper"
 HUB, NODE = "gpuslice.sandbox.hub", "gpuslice.sandbox.node"
 _SUPERVISOR = "gpuslice.sandbox.supervisor"
 
@@ -85,6 +86,8 @@ def _program(arguments: list[str]) -> str:
             return name
         case [_, "-m", module, *_] if module in (HUB, NODE):
             return module
+        case [_, "-IS", script, *_] if script.endswith("/suspension/helper.py"):
+            return HELPER
         case [_, "/usr/local/bin/gpuslice", command, *flags] if command in OURS and "--probe" not in flags:
             return command
     return ""

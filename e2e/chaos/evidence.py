@@ -11,6 +11,7 @@ from typing import BinaryIO, Self
 
 from e2e.chaos.api import CLAIMS, JOBS, PODS, SLICES
 from e2e.chaos.checker.findings import Violation
+from e2e.chaos.checker.shares import rest_of
 from e2e.chaos.checker.watch import Event
 from gpuslice.sandbox import chart
 
@@ -120,6 +121,10 @@ def _claim(claim: dict) -> str:
             f"{c['type']} {c.get('observedGeneration')} {c['reason']}" for c in each.get("conditions") or ()
         ]
         parts.append(f"grant {grant.get('generation')} of {grant.get('figures')} {answers}")
+        rest, activity = rest_of(claim), grant.get("activity") or {}
+        parts += [f"to be {rest.asked}"] * bool(rest.asked) + [f"is {rest.cause}"] * bool(rest.cause)
+        parts += [name for name in ("suspended", "idleSince", "waitingSince") if activity.get(name)]
+        parts += filter(None, [activity.get("obstacle")])
     return ", ".join(parts) or "not allocated"
 
 

@@ -10,14 +10,30 @@ from itertools import count, product
 
 from e2e.chaos import harm
 from e2e.chaos.api import LEASES, Api, path
-from e2e.chaos.census import AGENT, API_SERVER, CONTROLLER, HUB, KUBELET, NODE, OURS, PLUGIN, Census, Process
+from e2e.chaos.census import (
+    AGENT,
+    API_SERVER,
+    CONTROLLER,
+    HELPER,
+    HUB,
+    KUBELET,
+    NODE,
+    OURS,
+    PLUGIN,
+    Census,
+    Process,
+)
 from gpuslice.api.errors import GpusliceError
 from gpuslice.sandbox import chart
 from gpuslice.sandbox.control_plane import SERVICE_ADDRESS
 
 KILL, PAUSE, CUT, SICKEN = "kill", "pause", "cut off", "sicken"
 GPU = "GPU"
-EVERY_FAULT = (*product((KILL, PAUSE, CUT), (CONTROLLER, PLUGIN, AGENT, KUBELET, API_SERVER)), (SICKEN, GPU))
+EVERY_FAULT = (
+    *product((KILL, PAUSE, CUT), (CONTROLLER, PLUGIN, AGENT, KUBELET, API_SERVER)),
+    (SICKEN, GPU),
+    (KILL, HELPER),
+)
 _ILLNESSES = ("xid=79", "ecc", "lost", "hang")
 _PATIENCE = 180
 _LONGER_THAN_THE_LEASE = 16
@@ -108,7 +124,8 @@ class Saboteur:
     async def _hurt(self, victim: Process, fault: Fault) -> None:
         if fault.harm == KILL:
             harm.kill(victim)
-            await self._running(victim.program, victim.node, lambda each: each != victim)
+            if fault.program != HELPER:  # The agent starts another only when it needs one.
+                await self._running(victim.program, victim.node, lambda each: each != victim)
         elif fault.harm == CUT and fault.program == AGENT:
             await harm.hang_up(victim, fault.seconds)
         else:

@@ -14,14 +14,28 @@ from gpuslice.sandbox import manifests
 
 TENANT = "/var/lib/chaos/tenant"
 OWNERS, CAPPED, BORROWERS, GUESTS, WITNESSES = "owners", "capped", "borrowers", "guests", "witnesses"
+NOTEBOOKS, TRAINERS, FORGETFUL = "notebooks", "trainers", "forgetful"
 QUEUES = {
     OWNERS: Quota(4, 4),
     CAPPED: Quota(2.5, 2.5),
     BORROWERS: Quota(0, 6),
     GUESTS: Quota(0, 6),
     WITNESSES: Quota(1.5, 1.5),
+    NOTEBOOKS: Quota(0, 1.5),
+    TRAINERS: Quota(0, 6),
+    FORGETFUL: Quota(0, 6),
 }
 """For two nodes of four GPUs. A team borrows either all that it uses, or nothing."""
+_SUSPENDED_BORROWERS = {"action": "suspend", "evictAfter": "12s"}
+POLICIES = {
+    WITNESSES: {"idle": {"after": "2s", "action": "suspend"}},
+    NOTEBOOKS: {
+        "idle": {"after": "2s", "action": "suspend", "oversubscription": 2.5, "turn": "2s"},
+        "reclaim": _SUSPENDED_BORROWERS,
+    },
+    TRAINERS: {"reclaim": _SUSPENDED_BORROWERS},
+    FORGETFUL: {"idle": {"after": "3s", "action": "evict"}},
+}
 RECLAIM = {"minRunTime": 1, "budgetDeadline": 3, "maxGracePeriod": 2}
 """The seconds for which a borrower may delay an owner, in three ways."""
 SETTINGS = (
@@ -36,9 +50,12 @@ SIZES = {
     "large": (20, 30),
     "half": (39, 50),
     "whole": (0, 0),
+    "light": (2, 25),
 }
 """GiB and compute. Some fill a GPU's memory first, and some its time."""
-_SLICES = [size for size in SIZES if size != "whole"]
+_SLICES = [size for size in SIZES if size not in ("whole", "light")]
+_REST = 4
+"""Seconds: long enough to be suspended for it."""
 
 
 class Fate(Enum):
@@ -79,6 +96,13 @@ class Job:
     """Each pod requests over half of a node's memory."""
     lacks_volume: bool = False
     """Its last pod has a volume that will never be bound."""
+    small_state: bool = False
+    """It keeps one GiB on the GPU, so that it is quickly copied, and takes the rest only for moments."""
+    rest: float = 0
+    """For how many seconds it makes no CUDA call, after each second of work."""
+    requests: tuple[str, ...] = ()
+    """Its owner asks for these suspensions and resumptions, one after another."""
+    protected: bool = False
 
     @property
     def pod_names(self) -> list[str]:
@@ -90,12 +114,13 @@ class Job:
 
 
 def draw(seed: int, pods: int, nodes: list[str]) -> list[Job]:
-    """Every kind comes once in each twenty-six, so even a short run has them all."""
+    """Every kind comes once in each thirty-six, so even a short run has them all."""
     dice = random.Random(f"jobs {seed}")
     jobs: list[Job] = []
     while pods > 0:
         kinds = ["slice"] * 8 + ["resized"] * 3 + ["gang"] * 2 + ["plain"] * 2 + ["whole", "shared", "pinned"]
         kinds += ["server", "batch", "urgent"] * 2 + ["heavy", "stranger"]
+        kinds += ["notebook"] * 4 + ["trainer", "asked"] * 2 + ["forgotten", "protected"]
         for kind in dice.sample(kinds, len(kinds)):
             if pods > 0:
                 jobs.append(_job(dice, f"{kind}{len(jobs)}", kind, nodes))
@@ -109,11 +134,18 @@ def witness(node: str, size: str) -> Job:
     return Job(name, WITNESSES, size, Fate.DELETED, 0, resizes=("",), node=node)
 
 
+def sleeper(node: str) -> Job:
+    """A witness that rests, and so is suspended and resumed all through the faults."""
+    return Job(
+        f"sleeper-{node}", WITNESSES, "light", Fate.DELETED, 0, node=node, small_state=True, rest=_REST
+    )
+
+
 def contest(seed: int, number: int) -> list[list[Job]]:
     """Steps in which borrowers fill the cluster and never end, and the owners then need nearly all of it.
 
-    Only evictions can start the later steps. Pods without GPUs wait to take any memory that is freed, and an
-    urgent gang can never be bound.
+    Only evictions and a suspension can start the later steps. Pods without GPUs wait to take any memory that
+    is freed, and an urgent gang can never be bound.
     """
     dice = random.Random(f"contest {seed} {number}")
 
@@ -125,7 +157,8 @@ def contest(seed: int, number: int) -> list[list[Job]]:
         [job("sweep", GUESTS, count=2, owner=JOBS, failure_policy=policies[0], heavy=True)],
         [
             job("ranks", GUESTS, count=2, owner=JOBS, failure_policy=policies[1], gang=True),
-            job("server", BORROWERS, count=3, owner=DEPLOYMENTS, budget=0, grace=600),
+            job("server", BORROWERS, count=2, owner=DEPLOYMENTS, budget=0, grace=600),
+            job("trainer", TRAINERS, small_state=True),
             job("routine", OWNERS),
         ],
         [
@@ -152,6 +185,35 @@ def _job(dice: random.Random, name: str, kind: str, nodes: list[str]) -> Job:
     match kind:
         case "plain":
             return Job(name, team, "", fate, seconds)
+        case "notebook":
+            size, rest = dice.choice(("busy", "large", "half")), dice.choice((_REST, _REST, 0))
+            return Job(
+                name,
+                NOTEBOOKS,
+                size,
+                fate,
+                2 if fate is Fate.FINISHES and rest else 6,
+                small_state=True,
+                rest=rest,
+            )
+        case "trainer":
+            size, owner = dice.choice(("large", "half", "whole")), dice.choice(("", JOBS))
+            return Job(name, TRAINERS, size, Fate.FINISHES, 3 + seconds, owner=owner, small_state=True)
+        case "asked":
+            requests = dice.choice((("true",), ("hold", "false"), ("true", "hold", "false")))
+            options = {"requests": requests, "count": dice.choice((1, 1, 2)), "small_state": True}
+            return Job(name, team, dice.choice(_SLICES[3:]), Fate.FINISHES, 3, **options)
+        case "forgotten":
+            return Job(name, FORGETFUL, size, Fate.DELETED, 8, small_state=True, rest=600)
+        case "protected":
+            options = {
+                "requests": dice.choice(((), ("hold", "false"))),
+                "small_state": True,
+                "protected": True,
+            }
+            return Job(
+                name, dice.choice((OWNERS, CAPPED)), dice.choice(_SLICES[2:]), fate, seconds, **options
+            )
         case "server":
             budget, grace = dice.choice((0, 0, 1)), dice.choice((1, 8))
             options = {"owner": DEPLOYMENTS, "budget": budget, "grace": grace}
@@ -183,12 +245,12 @@ def _job(dice: random.Random, name: str, kind: str, nodes: list[str]) -> Job:
     return Job(name, team, size, fate, seconds, greedy=dice.random() < 0.5)
 
 
-def queue(namespace: str, quota: Quota) -> dict:
+def queue(namespace: str, quota: Quota, policy: dict) -> dict:
     return {
         "apiVersion": names.CONFIG_API_VERSION,
         "kind": "GPUQueue",
         "metadata": {"name": namespace},
-        "spec": {"namespaces": [namespace], **quota._asdict()},
+        "spec": {"namespaces": [namespace], **quota._asdict(), **policy},
     }
 
 
@@ -255,6 +317,8 @@ def _pod(job: Job, index: int) -> dict:
         made["spec"]["resourceClaims"] = [{"name": job.size, "resourceClaimName": job.name}]
     if job.gang:
         made["metadata"]["labels"] = {names.GANG: job.name, names.GANG_SIZE: str(job.count)}
+    if job.protected:
+        made["metadata"]["labels"] = {names.PREEMPTIBLE: "false"}
     if job.pinned:
         made["spec"]["nodeName"] = job.node
     elif job.node:
@@ -264,11 +328,13 @@ def _pod(job: Job, index: int) -> dict:
     return made
 
 
-def _arguments(job: Job, seconds: float) -> tuple[int, int, int]:
+def _arguments(job: Job, seconds: float) -> tuple[int, ...]:
     """It takes all that it was promised, but for a GiB that its context needs part of."""
     gibibytes = SIZES[job.size][0] or 20
     if job.resizes:  # The slice may have shrunk before it starts.
         gibibytes = 2
     elif job.shares_a_claim:
         gibibytes = gibibytes / job.count
-    return round(seconds * 1000), int(gibibytes * 1024) - 1024, int(job.greedy)
+    promised = int(gibibytes * 1024) - 1024
+    kept = min(promised, 1024) if job.small_state else promised
+    return round(seconds * 1000), kept, int(job.greedy), round(job.rest * 1000), promised - kept

@@ -95,8 +95,8 @@ async def _timing_claims(sandbox: State, hear: Callable[[Event], None]) -> Async
         await thread
 
 
-async def _reported_usage(api: Api, kubeconfig: Path, patience: float) -> dict[str, float]:
-    """GPU seconds by namespace, once the controller has counted up to now. The namespaces have gone."""
+async def _reported_usage(api: Api, kubeconfig: Path, patience: float) -> list[dict]:
+    """A row for each namespace, once the controller has counted up to now. The namespaces have gone."""
     now = time.time()
     while time.time() < now + patience:
         stored = (await api.insist("GET", path(USAGE_RECORDS, name="current")))["data"]["checkpoint"]
@@ -105,7 +105,7 @@ async def _reported_usage(api: Api, kubeconfig: Path, patience: float) -> dict[s
         await asyncio.sleep(1)
     command = [sys.executable, "-m", "gpuslice", "usage", "-A", "--by=namespace", "--json"]
     printed = await asyncio.to_thread(subprocess.check_output, [*command, f"--kubeconfig={kubeconfig}"])
-    return {row["name"]: row["heldGpuHours"] * 3600 for row in json.loads(printed)}
+    return json.loads(printed)
 
 
 async def _check_settings(api: Api) -> None:
@@ -130,22 +130,29 @@ class _Run:
         self._nodes = sorted(self._roots)
         self._probes = [Probe(node, root, _by_uuid(slices)) for node, root in self._roots.items()]
         self._witnesses = [jobs.witness(node, size) for node in self._nodes for size in ("small", "")]
+        self._sleepers = [jobs.sleeper(node) for node in self._nodes]
+        self._samples: list[tuple[Counter[str], set[str]]] = []
 
     async def play(self, sandbox: State) -> Outcome:
         _install_tenant(self._evidence.folder / "tenant", list(self._roots.values()))
-        async with _timing_claims(sandbox, self._checker.hours.see), self._trial.running() as tasks:
-            observers = [tasks.create_task(each) for each in (self._sample(), self._weigh())]
+        async with _timing_claims(sandbox, self._checker.count_hours), self._trial.running() as tasks:
+            observers = [tasks.create_task(each) for each in (self._sample(), self._audit(), self._weigh())]
             for number in range(self._script.contests):
                 await self._trial.contest(self._script.seed, number)
                 self._progress()
-            await asyncio.gather(*map(self._users.submit, self._witnesses))
-            await asyncio.gather(*(self._users.wait_for(each, "Running") for each in self._witnesses))
+            lasting = (*self._witnesses, *self._sleepers)
+            await asyncio.gather(*map(self._users.submit, lasting))
+            await asyncio.gather(*(self._users.wait_for(each, "Running") for each in lasting))
             await self._storm()
             await self._calm()
             for task in observers:
                 task.cancel()
         reported = await _reported_usage(self._api, sandbox.cluster.kubeconfig, self._script.patience)
-        self._checker.hours.compare(reported, time.monotonic())
+        for hours, key in (
+            (self._checker.hours, "heldGpuHours"),
+            (self._checker.saved_hours, "savedGpuHours"),
+        ):
+            hours.compare({row["name"]: row[key] * 3600 for row in reported}, time.monotonic())
         return Outcome(
             self._checker,
             self._watch,
@@ -164,6 +171,7 @@ class _Run:
         self._users.allowed = 0
         async with asyncio.TaskGroup() as tasks:
             churn = tasks.create_task(self._users.churn(work, script.users))
+            holding = None
             for number, burst in enumerate(bursts):
                 due, self._users.allowed = (
                     before + script.pods * n / len(bursts) for n in (number + 0.4, number + 1)
@@ -171,11 +179,21 @@ class _Run:
                 await until(lambda due=due: self._users.submitted >= due or churn.done())
                 for witness in (each for each in self._witnesses if each.size):
                     tasks.create_task(self._users.resize(witness, jobs.resize(dice, 10)))
+                if holding is None or holding.done():
+                    holding = tasks.create_task(self._users.hold(dice.choice(self._sleepers)))
                 self._checker.troubles.begin(number, time.monotonic())
                 await self._saboteur.strike(burst)
                 self._checker.troubles.end(number, time.monotonic())
                 self._progress()
             self._users.allowed = float("inf")
+            await (holding or asyncio.sleep(0))
+            await asyncio.gather(*map(self._see_off, self._sleepers))
+
+    async def _see_off(self, sleeper: jobs.Job) -> None:
+        """After the last fault it must run again, which it does only if it has found its data."""
+        since, name, nodes = time.monotonic(), sleeper.pod_names[0], self._checker.nodes
+        await until(lambda: nodes.has_run(name, since), self._script.patience + 1)
+        await self._users.delete(sleeper)
 
     async def _calm(self) -> None:
         """With only the witnesses left, and then with no pod at all, the nodes must agree with the API."""
@@ -222,7 +240,21 @@ class _Run:
                 await asyncio.sleep(0.25)
             for use in (use for probe in self._probes for use in probe.uses()):
                 nodes.see_use(use)
+            held = sum((probe.held for probe in self._probes), Counter())
+            said = (each for probe in self._probes for each in probe.records().suspended)
+            self._samples = [(held, {uid for keeper, uid in said if keeper == "checkpoint"})]
             self._evidence.hold_logs()
+
+    async def _audit(self) -> NoReturn:
+        """Has the checker compare a sample of the GPUs' memory with the claims before and after it."""
+        before: list[dict] = []
+        while True:
+            self._samples = []
+            await until(lambda: self._samples)
+            (held, recorded), at = self._samples[0], time.monotonic()
+            after = (await self._api.insist("GET", path(CLAIMS)))["items"]
+            self._checker.suspensions.check_freed(before, held, recorded, after, at)
+            before = after
 
     async def _weigh(self) -> NoReturn:
         while True:
@@ -238,8 +270,10 @@ class _Run:
 
     def _progress(self) -> None:
         kinds = Counter(each.kind.value for each in self._checker.findings.violations)
+        suspensions = self._checker.suspensions
         self._trial.report(
             f"{self._users.submitted} pods made, {len(self._saboteur.done)} of {self._script.faults} faults, "
+            f"{suspensions.count} suspensions, {suspensions.wakes} wakes, "
             f"{self._watch.seen} events, violations: {dict(kinds) or 'none'}"
         )
 

@@ -35,7 +35,9 @@ class Trial:
         scale = len(capacity) / sum(quota.guarantee for quota in jobs.QUEUES.values())
         self._quotas = {namespaces[t]: Quota(*(scale * e for e in quota)) for t, quota in jobs.QUEUES.items()}
         findings = Findings(lambda violation: self.report(f"VIOLATION: {violation}"), kinds)
-        self.checker = Checker(findings, capacity, self._quotas, patience, sum(jobs.RECLAIM.values()))
+        self._policies = {namespaces[team]: policy for team, policy in jobs.POLICIES.items()}
+        delay, epoch = sum(jobs.RECLAIM.values()), time.time() - time.monotonic()
+        self.checker = Checker(findings, capacity, self._quotas, patience, delay, self._policies, epoch)
         self.users = Users(api, namespaces, patience, self.checker.pods.dismiss, self.report)
 
         def heard(event: Event) -> None:
@@ -52,7 +54,7 @@ class Trial:
     async def running(self) -> AsyncIterator[asyncio.TaskGroup]:
         for watch in self._watches:
             await watch.start()
-        async with asyncio.TaskGroup() as tasks, self.users.teams(self._quotas):
+        async with asyncio.TaskGroup() as tasks, self.users.teams(self._quotas, self._policies):
             following = [tasks.create_task(watch.run()) for watch in self._watches]
             following.append(tasks.create_task(self.users.sweep()))
             yield tasks

@@ -1,4 +1,4 @@
-"""Submits jobs, resizes them and deletes them, as their owners would."""
+"""Submits jobs, resizes, suspends and deletes them, as their owners would."""
 
 import asyncio
 import time
@@ -24,12 +24,13 @@ from e2e.chaos.api import (
     path,
 )
 from e2e.chaos.checker.pods import JOB_LABEL, is_stranded
-from e2e.chaos.checker.shares import Quota, number
+from e2e.chaos.checker.shares import Quota, number, rest_of
 from e2e.chaos.checker.watch import Event
 from e2e.chaos.jobs import Fate, Job
-from gpuslice.api.names import RESIZE
+from gpuslice.api.names import RESIZE, SUSPEND
 
 _THERE, _NOT_THERE = (409,), (404,)
+_BETWEEN_REQUESTS = 2
 _QUICKLY = {"gracePeriodSeconds": 1}
 
 
@@ -57,6 +58,8 @@ class Users:
         self._owned: dict[str, set[str]] = defaultdict(set)
         self._ended: set[str] = set()
         self._deleted: set[str] = set()
+        self._causes: dict[str, str] = {}
+        self._asked = 0
         self._urgent, self._heavy = namespaces[jobs.OWNERS], ""
         self.submitted = self.stranded = 0
         self.allowed = float("inf")
@@ -70,14 +73,17 @@ class Users:
             self._pods[meta["name"]] = None if event.deleted else event.object
             if owner := meta.get("labels", {}).get(JOB_LABEL):
                 self._owned[owner].add(meta["name"])
+        elif event.resource == CLAIMS:
+            for each in event.object.get("status", {}).get("reservedFor", ()):
+                self._causes[each["name"]] = rest_of(event.object).cause
         elif event.resource == JOBS:
             conditions = event.object.get("status", {}).get("conditions", ())
             if any(each["type"] in ("Complete", "Failed") for each in conditions):
                 self._ended.add(meta["name"])
 
     @asynccontextmanager
-    async def teams(self, quotas: Mapping[str, Quota]) -> AsyncIterator[None]:
-        """`quotas` are by namespace."""
+    async def teams(self, quotas: Mapping[str, Quota], policies: Mapping[str, dict]) -> AsyncIterator[None]:
+        """Both are by namespace."""
         node = (await self._api.insist("GET", path(NODES)))["items"][0]
         self._heavy = str(number(node["status"]["allocatable"]["memory"]) * 11 // 20)
         try:
@@ -85,7 +91,7 @@ class Users:
             for namespace, quota in quotas.items():
                 await self._create(NAMESPACES, "", {"metadata": {"name": namespace}})
                 await self._create("serviceaccounts", namespace, {"metadata": {"name": "default"}})
-                await self._create(QUEUES, "", jobs.queue(namespace, quota))
+                await self._create(QUEUES, "", jobs.queue(namespace, quota, policies.get(namespace, {})))
                 await self._create(VOLUME_CLAIMS, namespace, jobs.volume_claim())
                 for size in jobs.SIZES:
                     await self._create(TEMPLATES, namespace, jobs.template(size))
@@ -128,9 +134,21 @@ class Users:
         await until(lambda: job.owner or all(name in self._pods for name in job.pod_names))
 
     async def resize(self, job: Job, request: str) -> None:
-        change = {"metadata": {"annotations": {RESIZE: request}}}
-        where = path(PODS, self._namespaces[job.team], job.pod_names[0])
-        await self._api.insist("PATCH", where, change, accept=_NOT_THERE)
+        await self._annotate(job, RESIZE, request)
+
+    async def ask(self, job: Job, request: str) -> None:
+        """Asks for its slice to be suspended or resumed."""
+        self._asked += 1
+        await self._annotate(job, SUSPEND, f"{request} #{self._asked}")
+
+    async def hold(self, job: Job) -> None:
+        """Has it suspended, and then resumed. A refusal is not final, since a fault may be its cause."""
+        name, deadline = job.pod_names[0], time.monotonic() + self._patience
+        while self._causes.get(name) != "Held" and time.monotonic() < deadline:
+            await self.ask(job, "hold")
+            await until(lambda: self._causes.get(name) == "Held", 10)
+        await asyncio.sleep(_BETWEEN_REQUESTS)
+        await self.ask(job, "false")
 
     async def wait_for(self, job: Job, *phases: str) -> bool:
         since = self.submitted
@@ -194,6 +212,9 @@ class Users:
         await self.submit(job)
         if job.fate is not Fate.WITHDRAWN and not await self.wait_for(job, "Running", "Succeeded"):
             return
+        for request in job.requests:
+            await self.ask(job, request)
+            await asyncio.sleep(_BETWEEN_REQUESTS)
         for request in job.resizes:
             await self.resize(job, request)
             await asyncio.sleep(job.seconds / len(job.resizes))
@@ -204,6 +225,12 @@ class Users:
             await asyncio.sleep(job.seconds)
         if job.fate is Fate.WITHDRAWN or await self.wait_for(job, "Running", "Succeeded"):
             await self.delete(job)
+
+    async def _annotate(self, job: Job, name: str, value: str) -> None:
+        where = path(PODS, self._namespaces[job.team], job.pod_names[0])
+        await self._api.insist(
+            "PATCH", where, {"metadata": {"annotations": {name: value}}}, accept=_NOT_THERE
+        )
 
     async def _create(self, resource: str, namespace: str, manifest: dict) -> None:
         await self._api.insist("POST", path(resource, namespace), manifest, accept=_THERE)

@@ -11,6 +11,7 @@ from e2e.chaos.checker.whole import Checker
 GIB = 1 << 30
 GPU, OTHER_GPU = Gpu("node", "gpu-0"), Gpu("node", "gpu-1")
 PATIENCE = 100
+POLICIES = {"guests": {"idle": {"after": "20s", "action": "evict"}, "reclaim": {"evictAfter": "30s"}}}
 RUNNING = {"running": {}}
 
 
@@ -25,7 +26,7 @@ class Scene:
             "borrowers": Quota(0, 2),
             "guests": Quota(0, 2),
         }
-        self.checker = Checker(Findings(), capacity, quotas, PATIENCE, reclaim_seconds)
+        self.checker = Checker(Findings(), capacity, quotas, PATIENCE, reclaim_seconds, POLICIES, 0)
         self.now = 1
         self._pods = {}
 

@@ -10,6 +10,8 @@ deadline of its last victim's leaving. If not, it was in vain, unless before tha
 - a workload with a stronger right took its turn: a higher priority, or an owner ahead of a borrower.
 
 Nothing excuses an eviction for a workload whose volume cannot be bound.
+
+An eviction for a suspension's sake names no workload, and `Suspensions` judges it by its own rule.
 """
 
 import math
@@ -21,9 +23,11 @@ from enum import StrEnum
 from e2e.chaos.checker.findings import Findings, Kind
 from e2e.chaos.checker.pods import Life, was_spare
 from e2e.chaos.checker.shares import Quota
+from e2e.chaos.checker.suspensions import Suspensions
 from e2e.chaos.checker.troubles import Troubles
 
 _NOTICE = re.compile(r"evicting pod ([^/\s]+)/(\S+) \((\w+)\) for (?:pod|gang) [^/\s]+/([-.\w]+)")
+_SUSPENSION_NOTICE = re.compile(r"evicting pod ([^/\s]+)/(\S+) \((\w+)\) for the suspension of slices")
 _FAILED_GPU, _BROKEN_GANG = "EvictedFromFailedGPU", ("GangLostMember", "GangTimedOut")
 _ONE_ROUND = 1
 """Seconds. A victim that had not started leaves at once, perhaps before the next has been evicted."""
@@ -39,8 +43,15 @@ class Result(StrEnum):
 
 class Evictions:
     def __init__(
-        self, findings: Findings, quotas: Mapping[str, Quota], troubles: Troubles, deadline: float
+        self,
+        findings: Findings,
+        quotas: Mapping[str, Quota],
+        troubles: Troubles,
+        suspensions: Suspensions,
+        deadline: float,
     ) -> None:
+        self._suspensions = suspensions
+        self._suspension_notices: dict[str, list[str]] = defaultdict(list)
         self._findings, self._quotas, self._troubles, self._deadline = findings, quotas, troubles, deadline
         self._notices: dict[str, dict[str, str]] = defaultdict(dict)
         """By victim and by the pod or gang that it was evicted for, the reason."""
@@ -52,6 +63,8 @@ class Evictions:
         for namespace, victim, reason, workload in _NOTICE.findall(text):
             if namespace in self._quotas:
                 self._notices[victim][workload] = reason
+        for _, victim, reason in _SUSPENSION_NOTICE.findall(text):
+            self._suspension_notices[victim].append(reason)
 
     def read_events(self, events: Iterable[dict]) -> None:
         for each in events:
@@ -63,6 +76,15 @@ class Evictions:
         victims = sorted((life for life in lives.values() if life.evicted and life.bound), key=_doomed)
         victims_of = defaultdict(list)
         for victim in victims:
+            reasons = self._suspension_notices.get(victim.name, ())
+            if allowed := [each for each in reasons if self._suspensions.allows(each, victim, lives)]:
+                self.reasons[allowed[-1]] += 1
+                continue
+            if reasons and victim.name not in self._notices:
+                kind = Kind.PROTECTED_BORROWER if victim.protected else Kind.KILLED
+                message = f"it was evicted as {reasons[-1]}, against the rule for that"
+                self._findings.add(kind, victim.name, message, _doomed(victim))
+                continue
             if notices := self._notices.get(victim.name):
                 self.reasons[[*notices.values()][-1]] += 1
                 for workload in notices:

@@ -19,6 +19,11 @@ class Kind(StrEnum):
     GUARANTEE_UNMET = "guarantee unmet past its deadline"
     JOB_FAILED = "Job failed by an eviction"
     MISCOUNTED = "GPU hours miscounted"
+    STATE_LOST = "GPU state lost or corrupted"
+    OUT_OF_MEMORY = "out of memory within a slice"
+    STUCK_CALL = "stuck CUDA call"
+    NOT_FREED = "suspended slice that holds GPU memory"
+    PROTECTED_BORROWER = "protected work in lent room"
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,8 @@
 
 The run asks for more than the cluster has, so a pod may wait long. That time is excused only while, by the
 checker's own sums, no GPU, no memory or no quota is free for it; and only until too many later pods have
-passed it.
+passed it. A suspended slice leaves its room and quota free until it wants to resume, but not to protected
+work.
 
 A workload is owed its guarantee while all of these hold: its pods exist and can be bound; its queue's
 guarantee covers what the queue uses, and all that waits there at its priority or above; and it would fit if
@@ -11,11 +12,11 @@ deadline. Time of trouble does not count, and the count starts again whenever it
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from fractions import Fraction
 from functools import cache
 
-from e2e.chaos.checker.claims import Claims
+from e2e.chaos.checker.claims import Claim, Claims, runs
 from e2e.chaos.checker.findings import Findings, Kind
 from e2e.chaos.checker.pods import Life
 from e2e.chaos.checker.shares import Amount, Gpu, Quota, Share, total
@@ -71,8 +72,8 @@ class _Moment:
     ) -> None:
         self._capacity, self._quotas, self._claims, self._present = capacity, quotas, claims, present
         self._borrowers = frozenset(namespace for namespace, quota in quotas.items() if not quota.guarantee)
-        self._used = cache(lambda namespace: claims.used_by(namespace)[0])
-        self._held = cache(lambda gpu, without: total(claims.held_on(gpu, without).values()))
+        self._used = cache(lambda namespace: claims.used_by(namespace, self._keeps_quota)[0])
+        self._held = cache(lambda gpu, without, keeps: total(claims.held_on(gpu, without, keeps).values()))
         self._demand, self._charges = cache(self._sum_demand), cache(self._find_charges)
 
     def is_owed(self, members: list[Life]) -> bool:
@@ -98,9 +99,13 @@ class _Moment:
         lacking = [asked[each.claim] for each in members if each.claim in asked]
         if not lacking:
             return bool(nodes)
-        charges = [charge for gpu, charge in self._charges(lacking[0], without) if gpu.node in nodes]
+        keeps = _has_right if first.protected else _needs_room
+        charges = [charge for gpu, charge in self._charges(lacking[0], without, keeps) if gpu.node in nodes]
         quota = self._quotas[first.namespace].limit - self._used(first.namespace)
         return len(charges) >= len(lacking) and sum(charges[: len(lacking)]) <= quota
+
+    def _keeps_quota(self, claim: Claim) -> bool:
+        return _needs_room(claim) or self._claims.is_protected(claim)
 
     def _sum_demand(self, namespace: str, priority: int) -> Fraction:
         """What the queue uses, and the most that its waiting claims of that priority or above could cost."""
@@ -111,15 +116,25 @@ class _Moment:
             if life.namespace == namespace and life.priority >= priority
             if life.claim in asked and not (life.over or life.lacks_volume)
         }
-        dearest = (each[-1][1] for claim in waiting if (each := self._charges(asked[claim], None)))
+        dearest = (each[-1][1] for claim in waiting if (each := self._charges(asked[claim], None, runs)))
         return self._used(namespace) + sum(dearest)
 
-    def _find_charges(self, asked: Amount, without: frozenset[str] | None) -> list[tuple[Gpu, Fraction]]:
+    def _find_charges(
+        self, asked: Amount, without: frozenset[str] | None, keeps: Callable[[Claim], bool]
+    ) -> list[tuple[Gpu, Fraction]]:
         """What it would cost on each GPU that has room, cheapest first. With None, every GPU is empty."""
         found = []
         for gpu, capacity in self._capacity.items():
             wanted = Amount(asked.memory or capacity.memory, asked.compute or 1)
-            held = Amount(0, 0) if without is None else self._held(gpu, without)
+            held = Amount(0, 0) if without is None else self._held(gpu, without, keeps)
             if not total((wanted, held)).exceeds(capacity):
                 found.append((gpu, Share(gpu, wanted, wanted).charge(capacity)))
         return sorted(found, key=lambda each: each[1])
+
+
+def _needs_room(claim: Claim) -> bool:
+    return runs(claim) or claim.rest.wanted
+
+
+def _has_right(claim: Claim) -> bool:
+    return _needs_room(claim) or claim.rest.keeps_right

@@ -1,12 +1,16 @@
 """What the nodes have booked, and what really ran on each GPU, checked against the GPU and the API."""
 
 from collections import defaultdict
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
 
 from e2e.chaos.checker.claims import Claims
 from e2e.chaos.checker.findings import Findings, Kind
+from e2e.chaos.checker.pods import Life
 from e2e.chaos.checker.shares import Amount, Gpu, capacities, total
+
+_A_BREAK = 0.3
+"""Seconds. A busy tenant runs kernels more often, and no slice is suspended and resumed so fast."""
 
 
 @dataclass(frozen=True, order=True)
@@ -26,6 +30,8 @@ class NodeRecords:
     agent: frozenset[Booking]
     files: frozenset[str]
     """The paths of its CDI specs, and of the agent's sockets and records. Each has a claim's UID in it."""
+    suspended: frozenset[tuple[str, str]] = frozenset()
+    """Who calls which claim suspended: "checkpoint" or "agent", and its UID."""
 
 
 @dataclass(frozen=True)
@@ -45,11 +51,16 @@ class Nodes:
         self.uses: dict[tuple[str, Gpu], Use] = {}
         self.longest_gap: dict[str, float] = defaultdict(float)
         """By pod: the longest that the record showed nothing of it, between two uses."""
+        self._stretches: dict[str, list[Use]] = defaultdict(list)
 
     def see_records(self, records: NodeRecords, at: float) -> None:
         for keeper, bookings in (("checkpoint", records.checkpoint), ("agent", records.agent)):
             for gpu in {each.gpu for each in bookings}:
-                here = [each for each in bookings if each.gpu == gpu]
+                here = [
+                    each
+                    for each in bookings
+                    if each.gpu == gpu and (keeper, each.claim) not in records.suspended
+                ]
                 if (booked := total(each.amount for each in here)).exceeds(self._capacity[gpu]):
                     message = f"the {keeper} has booked {booked} of {self._capacity[gpu]}"
                     self._findings.add(
@@ -62,6 +73,25 @@ class Nodes:
         self.uses[use.pod, use.gpu] = Use(
             use.pod, use.gpu, min(old.first, use.first), max(old.last, use.last), max(old.memory, use.memory)
         )
+        stretches = self._stretches[use.pod]
+        if stretches and stretches[-1].gpu == use.gpu and use.first - stretches[-1].last < _A_BREAK:
+            use = replace(use, first=stretches.pop().first)
+        stretches.append(use)
+
+    def longest_break(self, life: Life, since: float, until: float) -> float:
+        """The longest that a pod on its node ran no kernel, among the breaks that touch this time."""
+        stretches = [each for each in self._stretches[life.name] if each.first < until]
+        starts = (life.bound or life.created, *(each.last for each in stretches))
+        ends = (*(each.first for each in stretches), until)
+        return max(end - start for start, end in zip(starts, ends, strict=True) if end >= since)
+
+    def check_calls(self, lives: Mapping[str, Life], patience: float, now: float) -> None:
+        """No tenant rests for long, and no fault lasts long, so a long break is a call that waits."""
+        for life in (lives[pod] for pod, _ in self.uses if pod in lives):
+            end = life.doomed or life.ended or now
+            first = min(self._stretches[life.name][0].first + _A_BREAK, end)
+            if (seconds := self.longest_break(life, first, end)) > patience:
+                self._findings.add(Kind.STUCK_CALL, life.name, f"it ran no kernel for {seconds:.0f} s", end)
 
     def differences(self, records: NodeRecords) -> dict[str, str]:
         """By claim or file: how the node's records differ from the API's. At rest, they must not."""
@@ -97,8 +127,11 @@ class Nodes:
         if not self.has_run(pod, since):
             self._findings.add(Kind.KILLED, pod, f"it has run no kernel for {now - since:.0f} s", now)
 
-    def finish(self) -> None:
-        """Needs all of the API's events, to know what each pod was given."""
+    def finish(self, may_have_left: Callable[[str], bool]) -> None:
+        """Needs all of the API's events, to know what each pod was given.
+
+        A pod that `may_have_left` its GPU to others counts as there only while it ran kernels.
+        """
         rightful = defaultdict(list)
         for use in self.uses.values():
             share = self._claims.ever.get((self._claims.claim_of.get(use.pod, ""), use.gpu))
@@ -106,7 +139,7 @@ class Nodes:
                 message = f"it ran on {use.gpu}, which it was never given"
                 self._findings.add(Kind.OVERBOOKED_ON_NODE, use.pod, message, use.first)
                 continue
-            rightful[use.gpu].append(use)
+            rightful[use.gpu] += self._stretches[use.pod] if may_have_left(use.pod) else [use]
             if use.memory > share.most.memory:
                 message = f"it held {use.memory >> 20}Mi of {use.gpu}, and was never given over {share.most}"
                 self._findings.add(Kind.OVERBOOKED_ON_NODE, use.pod, message, use.first)

@@ -15,6 +15,8 @@ JOB_LABEL = "chaos.gpuslice.dev/job"
 """Names the Deployment or Job that a pod is made for."""
 NEVER_BOUND = "never-bound"
 """The name of the PersistentVolumeClaim for which there will be no volume."""
+_EXIT_CODES = {3: Kind.STATE_LOST, 4: Kind.OUT_OF_MEMORY}
+"""Of tenant.c."""
 _TOGETHER = 1
 """Seconds, within which the members of a gang that goes whole are evicted."""
 
@@ -40,6 +42,7 @@ class Life:
     lacks_volume: bool
     pinned: bool
     """It was created with a node."""
+    protected: bool
     claim: str = ""
     node: str = ""
     without_room: float = 0
@@ -181,6 +184,7 @@ class Pods:
             heavy=any("memory" in e.get("resources", {}).get("requests", {}) for e in spec["containers"]),
             lacks_volume=NEVER_BOUND in volumes,
             pinned=bool(spec.get("nodeName")),
+            protected=(meta.get("annotations", {}) | labels).get(f"{DRIVER}/preemptible") == "false",
         )
         if life.gang:
             if len(self._gangs[life.gang]) < life.gang_size:  # Any more replace members that were evicted.
@@ -200,6 +204,10 @@ class Pods:
                 life.start_failed, life.false_starts = True, container["restartCount"]
             if end or "running" in container["state"]:
                 life.started = life.started or at
+            failure = end or last.get("terminated", {})
+            if kind := _EXIT_CODES.get(failure.get("exitCode")):
+                self._findings.add(kind, life.name, failure.get("message", "").strip(), at)
+                return
             if container.get("restartCount", 0) > life.false_starts:
                 self._harm(life, f"its container was restarted after {container.get('lastState')}", at)
             elif end.get("exitCode"):

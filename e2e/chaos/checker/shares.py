@@ -49,6 +49,37 @@ class Share:
         return max(Fraction(part, whole) for part, whole in zip(self.most, capacity, strict=True))
 
 
+@dataclass(frozen=True)
+class Rest:
+    """What a claim's grant says about suspension."""
+
+    generation: int = 0
+    asked: str = ""
+    """The cause for which the controller wants it suspended."""
+    cause: str = ""
+    """The cause for which it is suspended, if its node has said so and it has not been told to resume."""
+    call_since: float | None = None
+    """Since when a CUDA call has waited, by the wall clock."""
+    wanted: bool = False
+    """A call or its owner wants it to resume."""
+
+    @property
+    def keeps_right(self) -> bool:
+        return self.cause not in ("Displaced", "Reclaimed")
+
+
+def rest_of(claim: dict) -> Rest:
+    """A claim of the chaos run has one slice."""
+    entry = next(iter(claim.get("status", {}).get("devices", ())), {})
+    grant = entry.get("data", {})
+    new, old = ((grant.get(key) or {}).get("cause", "") for key in ("suspension", "suspensionBefore"))
+    activity, answer = grant.get("activity") or {}, _answer(entry)
+    cause = new if (new and old) or answer == "True" else old if answer else ""
+    cause, since = cause if activity.get("suspended") else "", activity.get("waitingSince")
+    wanted = bool(cause and (grant.get("resumeAskedAt") or (since is not None and cause != "Held")))
+    return Rest(grant.get("generation", 0), new, cause, since, wanted)
+
+
 def total(amounts: Iterable[Amount]) -> Amount:
     return Amount(*map(sum, zip(Amount(0, 0), *amounts, strict=True)))
 
@@ -85,22 +116,28 @@ def asked_by(claim: dict) -> Amount:
 
 def _share(result: dict, entries: Iterable[dict], capacity: dict[Gpu, Amount]) -> Share:
     gpu = Gpu(result["pool"], result["device"])
+    consumed = result.get("consumedCapacity")
+    amounts = [Amount(*(number(consumed[name]) for name in Amount._fields)) if consumed else capacity[gpu]]
     for entry in entries:
         same = all(entry.get(key) == result.get(key) for key in ("driver", "pool", "device", "shareID"))
         if same and entry.get("data", {}).get("generation"):
-            return spanning(gpu, *_after_resizing(entry))
-    consumed = result.get("consumedCapacity")
-    amount = Amount(*(number(consumed[name]) for name in Amount._fields)) if consumed else capacity[gpu]
-    return spanning(gpu, capacity[gpu] if amount.memory == capacity[gpu].memory else amount)  # A whole GPU.
+            amounts = _after_resizing(entry)
+    whole = capacity[gpu]
+    return spanning(gpu, *(whole if each.memory == whole.memory else each for each in amounts))
 
 
 def _after_resizing(entry: dict) -> list[Amount]:
     grant = entry["data"]
     old, new = (Amount(grant[key]["memory"], grant[key]["compute"]) for key in ("before", "figures"))
+    return {"True": [new], "False": [old], "": [old, new]}[_answer(entry)]
+
+
+def _answer(entry: dict) -> str:
+    """The status of the node's answer to the latest grant, if it has given one."""
     for each in entry.get("conditions") or ():
-        if each["type"] == "Applied" and each.get("observedGeneration") == grant["generation"]:
-            return [new if each["status"] == "True" else old]
-    return [old, new]
+        if each["type"] == "Applied" and each.get("observedGeneration") == entry["data"].get("generation"):
+            return each["status"]
+    return ""
 
 
 def number(quantity: str) -> int:
