@@ -4,7 +4,7 @@ from e2e.chaos.api import CLAIMS, JOBS, PODS, SLICES
 from e2e.chaos.checker.findings import Findings
 from e2e.chaos.checker.nodes import Booking, NodeRecords, Use
 from e2e.chaos.checker.pods import JOB_LABEL, NEVER_BOUND
-from e2e.chaos.checker.shares import Amount, Gpu, Quota
+from e2e.chaos.checker.shares import Amount, Gpu, Quota, number
 from e2e.chaos.checker.watch import Event
 from e2e.chaos.checker.whole import Checker
 
@@ -29,6 +29,7 @@ class Scene:
         self.checker = Checker(Findings(), capacity, quotas, PATIENCE, reclaim_seconds, POLICIES, 0)
         self.now = 1
         self._pods = {}
+        self.claims = {}
 
     def found(self):
         return {(each.kind, each.subject) for each in self.checker.findings.violations}
@@ -47,11 +48,13 @@ class Scene:
         owner="",
         heavy=False,
         unbound=False,
+        protected=False,
         **spec,
     ):
         """An `owner` is a kind, and its name is `job`."""
         labels = {"gpuslice.dev/gang": "gang", "gpuslice.dev/gang-size": str(gang)} if gang else {}
         labels |= {JOB_LABEL: "job"} if owner else {}
+        labels |= {"gpuslice.dev/preemptible": "false"} if protected else {}
         owners = [{"kind": owner}] * bool(owner)
         self._pods[name] = {
             "metadata": {"name": name, "namespace": namespace, "labels": labels, "ownerReferences": owners},
@@ -82,7 +85,26 @@ class Scene:
                 "observedGeneration": 2 if applied else 1,
             }
             status["devices"] = [device | {"data": grant, "conditions": [answer]}]
-        self._tell(CLAIMS, self._claim(name) | {"status": status})
+        self.claims[name] = self._claim(name) | {"status": status}
+        self._tell(CLAIMS, self.claims[name])
+
+    def grant(self, name, cause="", before="", applied="True", generation=1, **activity):
+        """Has the slice suspended for a `cause`, or resumed. `applied` is the node's answer, if any."""
+        status = self.claims[name]["status"]
+        (result,) = status["allocation"]["devices"]["results"]
+        size = {key: number(value) for key, value in result["consumedCapacity"].items()}
+        grant = {"generation": generation, "figures": size, "before": size, "activity": activity}
+        grant |= {key: {"cause": e} for key, e in (("suspension", cause), ("suspensionBefore", before)) if e}
+        answers = [{"type": "Applied", "status": applied, "observedGeneration": generation}] * bool(applied)
+        entry = result | {"data": grant, "conditions": answers}
+        self.claims[name] = self._claim(name) | {"status": status | {"devices": [entry]}}
+        self._tell(CLAIMS, self.claims[name])
+
+    def suspend(self, name, cause="Idle", waits=False):
+        self.grant(name, cause, suspended=True, waitingSince=self.now if waits else None)
+
+    def resume(self, name):
+        self.grant(name, before="Idle", applied="", generation=2, suspended=True)
 
     def free(self, name, **asked):
         request = {"exactly": {"capacity": {"requests": asked}}}
@@ -107,9 +129,8 @@ class Scene:
         if reason:
             victim = f"{self._pods[name]['metadata']['namespace']}/{name}"
             kind = "gang" if for_workload == "gang" else "pod"
-            self.checker.evictions.read_log(
-                f"INFO evicting pod {victim} ({reason}) for {kind} a/{for_workload}\n"
-            )
+            sake = f"{kind} a/{for_workload}" if for_workload else "the suspension of slices in GPUQueue q"
+            self.checker.evictions.read_log(f"INFO evicting pod {victim} ({reason}) for {sake}\n")
         self._pods[name]["metadata"]["deletionTimestamp"] = "now"
         self._tell(PODS, self._pods[name])
 
@@ -159,7 +180,7 @@ class Scene:
         self.checker.see(Event(self.now, self.now, resource, deleted, changed))
 
 
-def records(checkpoint=None, agent=None, files=()):
+def records(checkpoint=None, agent=None, files=(), suspended=()):
     """The first two map a pod's name to its (GiB, compute)."""
 
     def bookings(held):
@@ -167,4 +188,4 @@ def records(checkpoint=None, agent=None, files=()):
             Booking(f"{pod}-gpu", GPU, Amount(m * GIB, c)) for pod, (m, c) in (held or {}).items()
         )
 
-    return NodeRecords("node", bookings(checkpoint), bookings(agent), frozenset(files))
+    return NodeRecords("node", bookings(checkpoint), bookings(agent), frozenset(files), frozenset(suspended))

@@ -22,6 +22,12 @@ def test_every_fault_comes_before_any_comes_again_and_ours_are_spared_later():
     assert set(faults.EVERY_FAULT) - set(drawn[100:]) == {(faults.KILL, program) for program in OURS}
 
 
+def test_a_short_run_has_tenants_that_rest_are_asked_and_are_protected():
+    drawn = jobs.draw(22, 50, NODES)
+    assert {job.team for job in drawn} >= set(jobs.POLICIES) - {jobs.WITNESSES}
+    assert all(any(getattr(job, trait) for job in drawn) for trait in ("rest", "requests", "protected"))
+
+
 def test_without_a_sandbox_there_is_nothing_to_hit(tmp_path):
     with pytest.raises(GpusliceError, match="no sandbox is running"):
         Census(tmp_path)
