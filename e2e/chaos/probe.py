@@ -44,7 +44,7 @@ class Probe:
         checkpoint, agent = self._plugin / "checkpoint.json", self._plugin / "agent"
         claims = json.loads(checkpoint.read_bytes())["data"]["claims"] if checkpoint.exists() else ()
         slices = [json.loads(file.read_bytes())["slice"] for file in agent.glob("records/[!.]*.json")]
-        files = (*self._root.glob("run/cdi/*"), *agent.glob("slices/*"), *agent.glob("records/*-*"))
+        files = (*self._root.glob("run/cdi/*"), *agent.glob("slices/*"), *agent.glob("records/*-*.*"))
         intents = (json.loads(file.read_bytes()) for file in agent.glob("records/[!.]*.suspension"))
         ids = [name for each in intents if each["phase"] == "suspended" for name in each["ids"]]
         suspended = {("agent", name.rpartition("-")[0]) for name in ids}

@@ -19,6 +19,7 @@ from typing import NoReturn
 from e2e.chaos import faults, jobs
 from e2e.chaos.api import CLAIMS, DEPLOYMENTS, LEASES, SLICES, USAGE_RECORDS, Api, path
 from e2e.chaos.census import CONTROLLER, NODE, OURS, Census
+from e2e.chaos.checker.hours import TOLERANCE
 from e2e.chaos.checker.shares import Gpu
 from e2e.chaos.checker.watch import Event, Watch
 from e2e.chaos.checker.whole import Checker
@@ -47,6 +48,8 @@ class Script:
     """How many jobs there are at a time: more than fit."""
     patience: float = 300
     """A pod that waits longer, to start or to go, is stuck."""
+    tolerance: float = TOLERANCE
+    """By what part `gpuslice usage` may differ from the checker's account."""
 
 
 @dataclass(frozen=True)
@@ -152,7 +155,8 @@ class _Run:
             (self._checker.hours, "heldGpuHours"),
             (self._checker.saved_hours, "savedGpuHours"),
         ):
-            hours.compare({row["name"]: row[key] * 3600 for row in reported}, time.monotonic())
+            seconds = {row["name"]: row[key] * 3600 for row in reported}
+            hours.compare(seconds, time.monotonic(), self._script.tolerance)
         return Outcome(
             self._checker,
             self._watch,

@@ -42,10 +42,10 @@ class Hours:
             if charge:
                 self._charges[uid] = charge, at, bool(rest_of(event.object).cause) == self._saved
 
-    def compare(self, reported: Mapping[str, float], now: float) -> None:
+    def compare(self, reported: Mapping[str, float], now: float, tolerance: float = TOLERANCE) -> None:
         """For when no claim is left. No namespace's error may make up for another's."""
         self.reported = {name: reported.get(name, 0) for name in self._namespaces}
-        if self.error > TOLERANCE:
+        if self.error > tolerance:
             pairs = (f"{name} {self.reported[name]:.1f} for {self.held[name]:.1f}" for name in self.reported)
             which = "saved" if self._saved else "held"
             message = f"its {which} GPU seconds are {self.error:.1%} out: {', '.join(pairs)}"
