@@ -54,7 +54,7 @@ SIZES = {
 }
 """GiB and compute. Some fill a GPU's memory first, and some its time."""
 _SLICES = [size for size in SIZES if size not in ("whole", "light")]
-_REST = 4
+_REST = 6
 """Seconds: long enough to be suspended for it."""
 
 

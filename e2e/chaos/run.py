@@ -194,7 +194,11 @@ class _Run:
             await asyncio.gather(*map(self._see_off, self._sleepers))
 
     async def _see_off(self, sleeper: jobs.Job) -> None:
-        """After the last fault it must run again, which it does only if it has found its data."""
+        """After the last fault it must run again, which it does only if it has found its data.
+
+        In a short run, the faults may have kept every slice from being suspended for idleness until now.
+        """
+        await until(lambda: "Idle" in self._users.causes_seen, self._script.patience)
         since, name, nodes = time.monotonic(), sleeper.pod_names[0], self._checker.nodes
         await until(lambda: nodes.has_run(name, since), self._script.patience + 1)
         await self._users.delete(sleeper)

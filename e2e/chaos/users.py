@@ -60,6 +60,7 @@ class Users:
         self._deleted: set[str] = set()
         self._causes: dict[str, str] = {}
         self._asked = 0
+        self.causes_seen: set[str] = set()
         self._urgent, self._heavy = namespaces[jobs.OWNERS], ""
         self.submitted = self.stranded = 0
         self.allowed = float("inf")
@@ -75,7 +76,8 @@ class Users:
                 self._owned[owner].add(meta["name"])
         elif event.resource == CLAIMS:
             for each in event.object.get("status", {}).get("reservedFor", ()):
-                self._causes[each["name"]] = rest_of(event.object).cause
+                self._causes[each["name"]] = cause = rest_of(event.object).cause
+                self.causes_seen.add(cause)
         elif event.resource == JOBS:
             conditions = event.object.get("status", {}).get("conditions", ())
             if any(each["type"] in ("Complete", "Failed") for each in conditions):
