@@ -1,12 +1,15 @@
 """Whether images fit in host memory, on made-up /proc trees of both versions of cgroups."""
 
+import asyncio
 import os
+from unittest.mock import Mock
 
 import pytest
 
 from gpuslice.agent import processes
 from gpuslice.agent.processes import Process
 from gpuslice.agent.suspension.host_memory import NODE_MARGIN, POD_MARGIN, HostMemory
+from gpuslice.agent.suspension.round_trip import RoundTrip
 from gpuslice.api.suspension import Obstacle
 
 GIB = 1 << 30
@@ -85,3 +88,19 @@ def test_a_limit_that_cannot_be_read_is_an_obstacle(host):
 
 def test_the_cgroup_of_a_real_process_is_found():
     assert HostMemory().shortage({OURS: 1}, {}, 0) is None
+
+
+def test_the_drivers_trial_is_not_begun_under_a_limit_that_it_would_have_the_agent_killed_by(host):
+    host.write(host.proc / f"{os.getpid()}/cgroup", (host.proc / f"{OURS.pid}/cgroup").read_text())
+    host.write(host.top / POD / "main/cgroup.procs", f"{os.getpid()}\n")
+    host.limit(f"{POD}/main", GIB // 2, used=0)
+
+    async def refusal():
+        async with asyncio.TaskGroup() as tasks:
+            trial = RoundTrip(
+                Mock(), Mock(gpus=()), Mock(), HostMemory(proc=host.proc), Mock(), Mock(), tasks
+            )
+            await trial.finish()
+        return trial.refusal
+
+    assert "agent's own memory limit: raise that by at least 1024 MiB" in asyncio.run(refusal()).message

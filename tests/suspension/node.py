@@ -14,7 +14,7 @@ from gpuslice.api.times import format_instant
 from gpuslice.kube import kinds
 from gpuslice.scheduling.resize import slices_of
 
-_SELF_RESUME_SECONDS = 10
+_SELF_RESUME_SECONDS, _IF_TOLD_TO_WAIT_FOR_ROOM = 10, 60
 
 
 @dataclass
@@ -36,6 +36,8 @@ class Program:
     """How long it had run before each suspension."""
     seen: tuple = (0, 0.0)
     """The generation that its node is working on, and when it is done."""
+    could_resume: tuple = ("", math.inf)
+    """Its claim's version, and since when that has stood with its room free and a call waiting."""
 
     @property
     def key(self):
@@ -81,6 +83,7 @@ class Node:
             watch = (slices and slices[0].status.grant.watch_idle) or math.inf
             times += [each.ends_at, each.seen[1], math.inf if each.busy else each.last_call + watch]
             times.append((each.waiting_since or math.inf) + _SELF_RESUME_SECONDS)
+            times.append(each.could_resume[1] + _IF_TOLD_TO_WAIT_FOR_ROOM)
         return min(each for each in times if each > now)
 
     def _step(self, program):
@@ -156,15 +159,22 @@ class Node:
         return "True", "Suspended"
 
     def _may_resume_by_itself(self, program, slices):
-        return (
+        now, said = self._rig.now, slices[0].status.wake_delay
+        if not (
             self.resumes_by_itself
             and program.waiting_since is not None
-            and self._rig.now >= program.waiting_since + _SELF_RESUME_SECONDS
             and program.suspended.keeps_right
             and program.suspended is not Cause.HELD
-            and not slices[0].status.wake_delay
+            and (said is None or said.reason == "WaitingForRoom")
             and self._fits(program, slices)
-        )
+        ):
+            program.could_resume = "", math.inf
+            return False
+        if program.could_resume[0] != (version := slices[0].claim.metadata.resource_version):
+            program.could_resume = version, now
+        if said:
+            return now >= program.could_resume[1] + _IF_TOLD_TO_WAIT_FOR_ROOM
+        return now >= program.waiting_since + _SELF_RESUME_SECONDS
 
     def _fits(self, program, slices):
         used = Counter()

@@ -187,6 +187,13 @@ class Rig(logging.Handler):
             self.api.put(kinds.PODS, merged(pod, {"metadata": where, "status": {"phase": "Pending"}}))
             self.wait(1)
 
+    def delete(self, name, grace=30):
+        """Deletes a pod as its owner would. It ends after the grace period."""
+        self.programs[name].ends_at = end = self.now + grace
+        change = {"metadata": {"deletionTimestamp": format_instant(end)}}
+        self.api.change(kinds.PODS, self.programs[name].key, change)
+        self.settle()
+
     def end(self, *names):
         for name in names:
             self.api.remove(kinds.PODS, self.programs[name].key)

@@ -335,3 +335,14 @@ def test_a_wake_beyond_a_lowered_limit_waits_and_says_why(full):
     assert (full.running(), full.evicted) == ({"lab-0"}, [])
     full.queue("lab", idle=IDLE, limit=1)
     assert full.running() == {"lab-0", "lab-1"}
+
+
+def test_a_suspended_borrower_does_not_displace_a_younger_peer_that_would_take_the_room_back(rig):
+    rig.queue("lab", idle=TURNS)
+    rig.queue("web", idle=IDLE)
+    for name in ("lab-1", "web-1"):
+        rig.start(name, quarters=4)
+        rig.wait(610)
+    rig.start("lab-2", quarters=4, busy=True)
+    rig.call("web-1")
+    assert rig.running() == {"lab-2"} and not rig.programs["lab-2"].runs

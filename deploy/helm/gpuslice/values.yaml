@@ -110,6 +110,7 @@ agent:
   # The most GPU time that a slice can owe to others, in milliseconds: from 10 times maxQuota to 600000.
   windowSize: 10000
   # Give the agent no CPU limit: while it is throttled, every GPU process on the node waits.
+  # No slice is suspended unless its memory limit, if it has one, leaves 1.5Gi for a trial of the driver.
   resources:
     requests: {cpu: 100m, memory: 64Mi}
 

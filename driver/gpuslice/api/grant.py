@@ -125,8 +125,12 @@ class GrantStatus(Struct, frozen=True, kw_only=True):
             return None
         if grant.suspension and grant.suspension_before:  # The cause is the controller's alone to decide.
             return grant.suspension
-        if self.pending:
-            return None
+        return None if self.pending else self.suspension_in_force
+
+    @property
+    def suspension_in_force(self) -> Suspension | None:
+        """Returns the suspension in the last grant that the node applied."""
+        grant = self.grant
         return grant.suspension if self.answer and self.answer.status == "True" else grant.suspension_before
 
     @property

@@ -232,8 +232,10 @@ class EventHandlers:
                 self._work.add(Work.GANG, GangId(pod.metadata.namespace, group, GangApi.KUBERNETES))
             for key in pod.claim_keys if RESIZE in pod.metadata.annotations else ():
                 self._work.add(Work.RESIZE, key)
-            for key in pod.claim_keys if SUSPEND in pod.metadata.annotations else ():
-                self._work.add(Work.SUSPENSION, key)
+            is_asked = SUSPEND in pod.metadata.annotations
+            for key in pod.claim_keys if is_asked or pod.metadata.deletion_timestamp else ():
+                if is_asked or key in self.cache.slices.suspended:
+                    self._work.add(Work.SUSPENSION, key)
         if any(pod_option(pod, RANK_WEIGHTS) for pod in versions):
             self.rebalancer.pod_changed(old, new)
 

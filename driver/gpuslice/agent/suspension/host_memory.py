@@ -66,6 +66,11 @@ class HostMemory:
         lacking = sum(both.values()) + NODE_MARGIN - self.available(stored)
         return _node_shortage(wanted, lacking) if lacking > 0 else None
 
+    def own_room(self) -> int:
+        """Returns how much more the limits that the agent is under allow it and its children. It blocks."""
+        cgroups = self._cgroups(Process(os.getpid(), 0)) if self._simulated is None else None
+        return min(map(_room_in, cgroups or ()), default=_NO_LIMIT)
+
     def available(self, stored: int) -> int:
         if self._simulated is not None:
             return self._simulated - stored

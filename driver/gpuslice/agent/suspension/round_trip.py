@@ -14,6 +14,7 @@ from gpuslice.agent.driver import Driver
 from gpuslice.agent.node import Node
 from gpuslice.agent.suspension.checkpointer import NOT_SUPPORTED, Checkpointer, Cuda, Step, end
 from gpuslice.agent.suspension.claim import boot
+from gpuslice.agent.suspension.host_memory import HostMemory
 from gpuslice.agent.suspension.obstacles import Refusal
 from gpuslice.agent.suspension.room import Room
 from gpuslice.agent.tenant import Tenant
@@ -26,6 +27,7 @@ log = logging.getLogger(__name__)
 
 OLDEST_DRIVER = 570
 ROOM = 1024 * MIB  # For a context and a little data.
+_HOST_ROOM = ROOM + 512 * MIB  # For the image of that, and for two processes that load libcuda.
 _LONGEST_SECONDS = 90.0
 _AGAIN_WITHOUT_ROOM_SECONDS = 2.0
 _AGAIN_AFTER_FAILURE_SECONDS = 600.0
@@ -38,11 +40,12 @@ class RoundTrip:
         node: Node,
         driver: Driver,
         room: Room,
+        host_memory: HostMemory,
         checkpointer: Checkpointer,
         cuda: Cuda,
         tasks: asyncio.TaskGroup,
     ) -> None:
-        self._node, self._driver, self._room = node, driver, room
+        self._node, self._driver, self._room, self._host_memory = node, driver, room, host_memory
         self._checkpointer, self._cuda, self._tasks = checkpointer, cuda, tasks
         self._passed = node.store.round_trip()
         self._cause = "the driver has yet to pass a trial of suspension"
@@ -97,6 +100,11 @@ class RoundTrip:
 
     async def _try_somewhere(self) -> str | None:
         """Returns why it failed, or nothing if it passed, or None if it could not be tried."""
+        if (lacking := _HOST_ROOM - await asyncio.to_thread(self._host_memory.own_room)) > 0:
+            return (  # The kernel would kill the agent, and then each one that takes its place.
+                "the driver's trial of suspension would not fit under the agent's own memory limit: raise "
+                f"that by at least {-(-lacking // MIB)} MiB"
+            )
         give_up = time.monotonic() + _AGAIN_WITHOUT_ROOM_SECONDS
         while not self._driver.gpus and time.monotonic() < give_up:  # The agent has only just started.
             await asyncio.sleep(0.05)

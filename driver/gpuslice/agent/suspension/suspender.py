@@ -58,8 +58,8 @@ class Suspender:
         self._node, self._driver, self._tasks = node, driver, tasks
         self._checkpointer = Checkpointer(settings.cuda, node.store.root, tasks, settings.patience)
         room = Room(node, driver)
-        self.round_trip = RoundTrip(node, driver, room, self._checkpointer, settings.cuda, tasks)
-        self._host_memory = HostMemory(settings.simulated_host_memory)
+        self._host_memory = memory = HostMemory(settings.simulated_host_memory)
+        self.round_trip = RoundTrip(node, driver, room, memory, self._checkpointer, settings.cuda, tasks)
         self._steps = Steps(
             node,
             driver,

@@ -35,12 +35,16 @@ class ClaimNotes:
     generation: int
     """The latest whose outcome its pods have been told."""
     borrows: bool = False
+    watch_until: float = 0
+    """For how long it is watched because a wake needs its quota."""
     failed_writes: int = 0
     write_at: float = 0
     refusals: int = 0
     suspend_at: float = 0
     """When it may next be suspended for being idle."""
     waited_since: float | None = None
+    repeat_at: float = 0
+    """When to say again why it waits."""
     told: dict[str, object] = field(default_factory=dict)
     """The subject of the latest event with each reason."""
 
@@ -80,6 +84,12 @@ class WatchedClaims:
             self._work.add_at(notes.write_at, Work.SUSPENSION, key)
             return None
         return draft
+
+    def watch(self, key: str, until: float) -> None:
+        """Has a claim that nothing watches reported on for a while."""
+        if (draft := self.read(key)) and draft.grant.watch_idle is None:
+            self.notes[key].watch_until = until
+            self._work.add(Work.SUSPENSION, key)
 
     def forget(self, key: str) -> None:
         self.notes.pop(key, None)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from gpuslice.controller.evictor import Evictor
 from gpuslice.kube.clock import Clock
+from gpuslice.scheduling.actions.candidates import is_too_slow
 from gpuslice.scheduling.actions.preempt import told_if_elastic
 from gpuslice.scheduling.cache.cache import Cache
 from gpuslice.scheduling.decision import Preempt, Reservation, ReservationKind
@@ -36,7 +37,9 @@ class SliceEvictions:
         victims = [
             each
             for each in admitted.evicted_with(victims)
-            if each.key not in refused and not any(map(admitted.is_evicting, each.pods))
+            if each.key not in refused
+            if not any(map(admitted.is_evicting, each.pods))
+            or (is_awaited and is_too_slow(self.cache, each, now))
             # The evictor tells the pods that a budget protects that another waits for their room.
             if is_awaited or is_overdue or not self.cache.budgets.refusing(each.pods)
         ]

@@ -115,10 +115,12 @@ class Suspender:
         seen = self._grants.annotations_of(draft.claim, SUSPEND)
         if draft.is_settled:
             draft = self._decide(draft, seen)
-        borrows = self.claims.notes[key].borrows = bool(slices.suspended) and self._borrows(key)
-        draft = draft.having(
-            watch_idle=self._watch_idle(draft, is_needed=borrows or any(seen)), borrows=borrows
-        )
+        notes = self.claims.notes[key]
+        notes.borrows = bool(slices.suspended) and self._borrows(key)
+        if is_in_the_way := notes.watch_until > self._clock.now():
+            self._work.add_at(notes.watch_until, Work.SUSPENSION, key)
+        watch = self._watch_idle(draft, is_needed=notes.borrows or is_in_the_way or any(seen))
+        draft = draft.having(watch_idle=watch, borrows=notes.borrows)
         self.claims.write(draft)
         if draft.grant.watch_idle is None and not draft.is_change:
             self.claims.forget(key)
@@ -137,6 +139,15 @@ class Suspender:
         draft = answer_request(self._cache, draft, seen, now)
         if draft.statement or draft.suspension is None or claim.key in self._cache.slices.waiting:
             return draft
+        users = self._grants.informers.users(claim)
+        if (
+            draft.suspension.cause is Cause.HELD
+            and users
+            and all(e.metadata.deletion_timestamp for e in users)
+        ):
+            return draft.suspended(
+                Cause.REQUESTED, "no longer held, since its pod may have work to save", now
+            )
         said, has_call = draft.status.wake_delay, draft.activity and draft.activity.waiting_since is not None
         if has_call and draft.suspension.cause is Cause.HELD:
             if said and said.reason == SuspensionReason.HELD:

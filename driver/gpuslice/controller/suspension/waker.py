@@ -13,6 +13,7 @@ from gpuslice.scheduling.suspension.wake import Wake, plan_wakes, waiting_around
 
 _SAY_WHY_AFTER = 2.0  # Most waits are shorter, and a node resumes a slice by itself only after much longer.
 _RECHECK_SECONDS = 60.0  # Only for what time alone changes. All else has the wake decided at once.
+_REPEAT_SECONDS = 20.0  # A third of the silence after which a node resumes a slice whose room is free.
 _PAUSE_FOR = 10  # times as long as it took to decide on the wakes that any change could help
 _TOLD = {
     Cause.TURN: "suspended, so that another slice has its turn. Its next CUDA call waits for its own",
@@ -59,7 +60,7 @@ class Waker:
 
     def review(self, device: DeviceId, *, after_cycle: bool = False) -> None:
         cache, now = self._cache, self._clock.now()
-        devices, waiting = waiting_around(cache, device)
+        devices, waiting = waiting_around(cache, device, now)
         for each in devices:
             self._work.forget(Work.WAKE, each)
             self._on_any_change.pop(each, None)
@@ -94,6 +95,8 @@ class Waker:
         for victim in wake.victims:
             if victim.cause and (draft := self._claims.read(victim.claims[0].key)) and draft.is_settled:
                 self._claims.write(draft.suspended(victim.cause, _TOLD[victim.cause], now))
+        for claim in wake.to_be_evicted:
+            self._claims.watch(claim.key, now + 2 * _RECHECK_SECONDS)
         if evicted := [each.workload for each in wake.victims if not each.cause]:
             self._evictions.evict(evicted, _DISPLACED, queue, wake.since)
         if wake.expired_at is not None:
@@ -101,16 +104,25 @@ class Waker:
         if reason is SuspensionReason.WAITING_FOR_ROOM and now < wake.since + _SAY_WHY_AFTER:
             self._work.add_at(min(wake.since, now) + _SAY_WHY_AFTER, Work.WAKE, device)
         else:
-            self._say_why(wake, reason)
+            self._say_why(wake, reason, device)
 
-    def _say_why(self, wake: Wake, reason: SuspensionReason) -> None:
-        """Writes the cause of a wait. A limit's figures change with every pod, and are written once."""
+    def _say_why(self, wake: Wake, reason: SuspensionReason, device: DeviceId) -> None:
+        """Writes the cause of a wait. A limit's figures change with every pod, and are written once.
+
+        While the room is free but is not yet the slice's to have, that is repeated for its node to see.
+        """
         if (draft := self._claims.read(wake.claim.key)) is None or draft.status.pending:
             return
-        said = draft.status.wake_delay
-        if said and said.reason == reason and (said.message == wake.message or wake.waits_on_others):
+        said, notes, now = draft.status.wake_delay, self._claims.notes[wake.claim.key], self._clock.now()
+        is_said = said and said.reason == reason and (said.message == wake.message or wake.waits_on_others)
+        repeats = wake.has_right and wake.finds_room_free and reason is SuspensionReason.WAITING_FOR_ROOM
+        if not is_said or (repeats and now >= notes.repeat_at):
+            notes.repeat_at = now + _REPEAT_SECONDS
+            self._claims.write(draft.saying(reason, wake.message))
+        if repeats:
+            self._work.add_at(notes.repeat_at, Work.WAKE, device)
+        if is_said:
             return
-        self._claims.write(draft.saying(reason, wake.message))
         about = Cause.TURN if wake.is_in_turn else (reason, wake.since)
         message = f"ResourceClaim {wake.claim.key} is suspended, and waits: {wake.message}"
         self._claims.tell(wake.claim, Reason.RESUME_WAITS, message, about=about)

@@ -14,7 +14,7 @@ from gpuslice.api.grant import APPLIED, Grant, GrantStatus
 from gpuslice.api.meta import Condition
 from gpuslice.api.node_events import NodeEvent
 from gpuslice.api.resource import ResourceClaim
-from gpuslice.api.suspension import AppliedReason, Suspension
+from gpuslice.api.suspension import AppliedReason
 from gpuslice.kube.clock import timestamp
 from gpuslice.kube.kinds import CLAIMS
 from gpuslice.plugin.claims import config
@@ -164,14 +164,9 @@ class Answers:
 
         The reverse is not put right: a claim that the node has resumed by itself waits for a new grant.
         """
-        if self._suspender.prepared.phase is Phase.RUNNING or any(map(_suspension_in_force, statuses)):
+        if self._suspender.prepared.phase is Phase.RUNNING or any(e.suspension_in_force for e in statuses):
             self._suspender.delay = ""
             return True
         with suppress(GrantRefused):
             return await self._suspender.resume()
         return False
-
-
-def _suspension_in_force(status: GrantStatus) -> Suspension | None:
-    applied = status.answer is not None and status.answer.status == "True"
-    return status.grant.suspension if applied else status.grant.suspension_before

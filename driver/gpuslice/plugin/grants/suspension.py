@@ -14,6 +14,7 @@ from typing import NoReturn
 from gpuslice.agent import control
 from gpuslice.agent.control import AgentRefused, AgentUnavailable, Phase
 from gpuslice.api.grant import Grant, GrantStatus
+from gpuslice.api.meta import Condition
 from gpuslice.api.suspension import AppliedReason, Cause, SuspensionReason
 from gpuslice.kube.waiting import at_most
 from gpuslice.plugin.claims import capacity
@@ -25,7 +26,7 @@ from gpuslice.plugin.grants.context import UNATTENDED, Context
 
 log = logging.getLogger(__name__)
 
-# A controller that says it waits for room never leaves that room free for so many times `wake_after`.
+# A controller that keeps a slice out of free room says so again well within so many times `wake_after`.
 _WAITING_FOR_ROOM_FACTOR = 6
 _NEEDS_THE_CONTROLLER = {Cause.HELD, *(each for each in Cause if not each.keeps_right)}
 
@@ -47,6 +48,7 @@ class Suspender:
         self._news = asyncio.Event()
         self._asked_in: int | None = None  # The generation for which the agent was last asked to suspend.
         self._could_resume_since: float | None = None
+        self._delays: list[Condition] = []  # What the controller had said by then.
 
     @property
     def prepared(self) -> PreparedClaim:
@@ -133,7 +135,10 @@ class Suspender:
 
     async def _resume_if_unattended(self) -> None:
         prepared, now = self.prepared, time.monotonic()
-        said = {each.reason for status in self.statuses if (each := status.wake_delay)}
+        delays = [each for status in self.statuses if (each := status.wake_delay)]
+        if delays != self._delays:
+            self._delays, self._could_resume_since = delays, None
+        said = {each.reason for each in delays}
         if not (
             prepared.suspended
             and activity.waiting_since(prepared, self.reading) is not None

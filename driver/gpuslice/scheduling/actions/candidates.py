@@ -110,11 +110,7 @@ class EvictionCandidates:
         return bool(victim.charged.in_full) and victim.charged.queue != self.workload.queue
 
     def is_too_slow(self, terminating: AdmittedWorkload) -> bool:
-        """Returns whether a terminating workload's grace period would outlast the longest that is allowed."""
-        config = self.cache.config
-        if config.max_grace_period is None or terminating.gone_by is None:
-            return False
-        return terminating.gone_by - config.exit_timeout > self.now + config.max_grace_period + _ROUNDING
+        return is_too_slow(self.cache, terminating, self.now)
 
 
 def find_candidates(
@@ -251,3 +247,11 @@ def _could_have_evicted(found: EvictionCandidates, terminating: AdmittedWorkload
 
 def _gpus(workload: AdmittedWorkload) -> int:
     return sum(workload.charged.usage.values())
+
+
+def is_too_slow(cache: Cache, terminating: AdmittedWorkload, now: float) -> bool:
+    """Returns whether a terminating workload's grace period would outlast the longest that is allowed."""
+    config = cache.config
+    if config.max_grace_period is None or terminating.gone_by is None:
+        return False
+    return terminating.gone_by - config.exit_timeout > now + config.max_grace_period + _ROUNDING

@@ -78,8 +78,7 @@ class Draft:
     @property
     def was_resumed_by_node(self) -> bool:
         """Returns whether the slice runs although the last grant that its node applied has it suspended."""
-        grant, answer = self.status.grant, self.status.answer
-        granted = grant.suspension if answer and answer.status == "True" else grant.suspension_before
+        granted = self.status.suspension_in_force
         return granted is not None and self.activity is not None and not self.activity.suspended
 
     def having(self, **fields: Any) -> Self:

@@ -11,7 +11,7 @@ from gpuslice.scheduling.cache.cache import Cache
 from gpuslice.scheduling.cache.slices.gpu import Role, SliceOnGpu
 from gpuslice.scheduling.cluster.devices import DeviceId
 from gpuslice.scheduling.cluster.suspension import ClaimState
-from gpuslice.scheduling.suspension.victims import Clearing, Lack, VictimFinder, WakeVictim
+from gpuslice.scheduling.suspension.victims import Clearing, Lack, VictimFinder, WakeVictim, is_ending
 from gpuslice.scheduling.workload import AdmittedWorkload
 
 BEHIND_PEERS = Clearing(ready_at=math.inf, is_in_turn=True)
@@ -86,8 +86,8 @@ def make_room(finder: VictimFinder, waking: Waking, ahead: Sequence[RoomHold]) -
         return Clearing(is_free=True)
 
     def candidates(finder: VictimFinder) -> Iterator[WakeVictim | None]:
-        for device, each in residents if waking.workload.gone_by is None else ():
-            if each.claim.key not in going and each.workload.gone_by is None:
+        for device, each in residents:
+            if each.claim.key not in going and not is_ending(cache, each.workload, now):
                 yield _as_victim(finder, waking, device, each)
 
     victims = finder.fewest(lack, candidates, lambda claim: held.get(claim.key, Lack())) if lack else []
@@ -121,7 +121,8 @@ def _as_victim(
     if rule and (own.takes_turns_with(other) or own.role is other.role is Role.PEER):
         return finder.in_turn(other.workload, other.claim, rule)
     order = cache.slices.gpu(device).slices
-    if other.role is Role.OWNER or (own.role is Role.BORROWER and _index(order, other) < _index(order, own)):
+    is_ahead = other.role is Role.PEER or _index(order, other) < _index(order, own)
+    if other.role is Role.OWNER or (own.role is Role.BORROWER and is_ahead):
         return None
     cause = Cause.TURN if other.role is Role.PEER else Cause.DISPLACED
     return finder.at_once(other.workload, other.claim, cause, sparing=waking.claim)

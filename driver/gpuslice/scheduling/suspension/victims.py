@@ -2,13 +2,14 @@
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntEnum, auto
 from itertools import groupby
 from typing import Self
 
 from gpuslice.api.resource import ResourceClaim
 from gpuslice.api.suspension import Cause
+from gpuslice.scheduling.actions.candidates import is_too_slow
 from gpuslice.scheduling.cache.cache import Cache
 from gpuslice.scheduling.cache.reservations import REFUSAL_SECONDS
 from gpuslice.scheduling.quota.policies import IdleRule
@@ -75,18 +76,24 @@ class Clearing:
         )
 
 
+def is_ending(cache: Cache, workload: AdmittedWorkload, now: float) -> bool:
+    """Returns whether a workload is terminating. With too long a grace period, it counts as running."""
+    return workload.gone_by is not None and not is_too_slow(cache, workload, now)
+
+
 @dataclass(frozen=True, slots=True)
 class VictimFinder:
-    """Says how each running claim could give way to a wake that has waited `since` then."""
+    """Says how each running claim could give way to the wake of a `waker` that has waited `since` then."""
 
     cache: Cache
+    waker: AdmittedWorkload
     since: float
     now: float
     without_host_memory: frozenset[str] = frozenset()
 
     def is_leaving(self, workload: AdmittedWorkload, claim: ResourceClaim) -> bool:
         """Returns whether the claim is expected to give up its room with no more being done."""
-        if workload.gone_by is not None:
+        if workload.gone_by is not None and is_ending(self.cache, workload, self.now):
             return workload.gone_by > self.now
         state = self.cache.slices.state(claim.key)
         is_asked = state.suspending is not None or claim.key in self.cache.slices.asked
@@ -114,9 +121,12 @@ class VictimFinder:
     def at_once(
         self, workload: AdmittedWorkload, claim: ResourceClaim, cause: Cause, *, sparing: ResourceClaim
     ) -> WakeVictim | None:
-        """Returns a borrower: suspended if it can be, or else evicted unless `sparing` would go too."""
+        """Returns a borrower: suspended if it can be, or else evicted unless `sparing` would go too.
+
+        One that is terminating may be saving its work, and only has its grace period cut.
+        """
         cache, activity = self.cache, self.cache.slices.state(claim.key).activity
-        if self.can_suspend(claim):
+        if workload.gone_by is None and self.can_suspend(claim):
             order = idle_since(activity) or self.now, workload.priority, -workload.started
             return WakeVictim(workload, (claim,), cause, Loss.SUSPENDED_BORROWER, order)
         whole, rule = cache.workloads.whole(workload), cache.usage.tree.idle.get(workload.charged.queue)
@@ -142,7 +152,9 @@ class VictimFinder:
     ) -> list[WakeVictim] | None:
         """Returns victims that make up for the lack, none of which could be spared, or None if all cannot."""
         gains, counted = dict[WakeVictim, Lack](), set[str]()
-        found = sorted(filter(None, candidates(self)), key=lambda each: (each.loss, each.order))
+        found = sorted(
+            self._allowed(filter(None, candidates(self))), key=lambda each: (each.loss, each.order)
+        )
         for each in found:  # A claim that can be suspended is no reason to evict its workload.
             own = [claim for claim in each.claims if claim.key not in counted]
             counted.update(claim.key for claim in own)
@@ -154,9 +166,16 @@ class VictimFinder:
         for count in range(2, len(suspended) + 1):
             if not self.cache.slices.has_host_memory_for(suspended[:count]):
                 without = self.without_host_memory | {suspended[count - 1].key}
-                return VictimFinder(self.cache, self.since, self.now, without).fewest(lack, candidates, frees)
+                return replace(self, without_host_memory=without).fewest(lack, candidates, frees)
         evicted = {claim.key for each in victims if not each.cause for claim in each.claims}
         return [each for each in victims if not each.cause or each.claims[0].key not in evicted]
+
+    def _allowed(self, victims: Iterable[WakeVictim]) -> Iterable[WakeVictim]:
+        """Evicts no one for a terminating pod. Since it may have work to save, it waits for no turn."""
+        if self.waker.gone_by is None:
+            return victims
+        is_urgent = is_ending(self.cache, self.waker, self.now)
+        return (replace(each, ready_at=0) if is_urgent else each for each in victims if each.cause)
 
 
 def _cover(lack: Lack, gains: dict[WakeVictim, Lack]) -> list[WakeVictim] | None:

@@ -12,11 +12,11 @@ from gpuslice.api.resource import ResourceClaim
 from gpuslice.api.suspension import SuspensionReason
 from gpuslice.api.times import format_instant
 from gpuslice.scheduling.cache.cache import Cache
-from gpuslice.scheduling.cache.slices.gpu import Role
+from gpuslice.scheduling.cache.slices.gpu import Role, fits
 from gpuslice.scheduling.cluster.devices import DeviceId
 from gpuslice.scheduling.suspension.quota import QuotaHold, make_quota, quota_hold
 from gpuslice.scheduling.suspension.room import BEHIND_PEERS, RoomHold, Waking, make_room
-from gpuslice.scheduling.suspension.victims import Clearing, Loss, VictimFinder, WakeVictim
+from gpuslice.scheduling.suspension.victims import Clearing, Loss, VictimFinder, WakeVictim, is_ending
 from gpuslice.scheduling.workload import AdmittedWorkload
 
 _LEAVING = "it resumes when the slices that are leaving its GPU have gone"
@@ -37,6 +37,8 @@ class Wake:
     message: str = ""
     victims: Sequence[WakeVictim] = ()
     """The slices that are to give way now."""
+    to_be_evicted: Sequence[ResourceClaim] = ()
+    """The claims that are to be evicted later, unless their nodes report that they can be suspended."""
     is_in_turn: bool = False
     """Whether it waits only for its peers, as it will again and again."""
     expired_at: float | None = None
@@ -46,9 +48,11 @@ class Wake:
     waits_on_others: bool = False
     """Whether a change away from its GPUs could end its wait."""
     retry_at: float = math.inf
+    finds_room_free: bool = False
+    """Whether its node sees nothing in its way."""
 
 
-def waiting_around(cache: Cache, device: DeviceId) -> tuple[list[DeviceId], list[Waking]]:
+def waiting_around(cache: Cache, device: DeviceId, now: float) -> tuple[list[DeviceId], list[Waking]]:
     """Returns the GPUs that waiting claims tie to this one, and those claims in the order of their rights."""
     devices, found = [device], dict[str, Waking]()
     for each in devices:  # It grows as it goes.
@@ -56,7 +60,9 @@ def waiting_around(cache: Cache, device: DeviceId) -> tuple[list[DeviceId], list
             if (key := one.claim.key) in cache.slices.waiting and key not in found:
                 found[key] = Waking.of(cache, key)
                 devices += [other for other in cache.slices.gpus_of(key) if other not in devices]
-    by_time = sorted(found.values(), key=lambda each: (each.since, each.claim.key))
+    by_time = sorted(
+        found.values(), key=lambda e: (not is_ending(cache, e.workload, now), e.since, e.claim.key)
+    )
     peers = [each for each in by_time if each.role is Role.PEER]
 
     def rank(waking: Waking) -> int:
@@ -73,8 +79,10 @@ def plan_wakes(
     """Decides on claims in the order given. `elsewhere` has the quota kept for the wakes on other GPUs."""
     wakes, rooms, quotas = list[Wake](), list[RoomHold](), list[QuotaHold]()
     for waking in waiting:
-        finder = VictimFinder(cache, waking.since, now)
-        wake = Wake(waking.claim, waking.workload, waking.since, waking.role is not Role.NO_RIGHT)
+        finder = VictimFinder(cache, waking.workload, waking.since, now)
+        is_free = all(fits(each.amounts, cache.slices.gpu(gpu).free) for gpu, each in waking.slices.items())
+        has_right = waking.role is not Role.NO_RIGHT
+        wake = Wake(waking.claim, waking.workload, waking.since, has_right, finds_room_free=is_free)
         ahead = [*quotas, *(each for each in elsewhere.values() if each.since < waking.since)]
         if (room := make_room(finder, waking, rooms)) is None:
             is_kept = any(cache.slices.nominated_on(device) for device in waking.slices)
@@ -110,6 +118,7 @@ def _while_cleared(wake: Wake, clearing: Clearing, excess: str, now: float) -> W
         reason=SuspensionReason.WAITING_FOR_ROOM,
         message=f"{excess}, so others of its queue are giving way to it" if excess else message,
         victims=clearing.victims if is_ready else (),
+        to_be_evicted=() if is_ready else [c for e in clearing.victims if not e.cause for c in e.claims],
         is_in_turn=is_in_turn,
         retry_at=math.inf if is_ready else clearing.ready_at,
     )

@@ -262,11 +262,11 @@ class SliceLedger:
         return SliceOnGpu(claim, workload, state, since, Tenancy(amounts, queue, ratio, state.keeps_right))
 
     def _admitted_at(self, claim: ResourceClaim, workload: AdmittedWorkload) -> float:
-        """Goes by the claim's own pods in a gang, whose members may join long after it has started."""
-        if len(workload.running.pods) < 2 and not workload.elastic:
-            return workload.started
+        """Goes by the claim's own pods, which may have joined a gang late, and may outlast the others."""
         pods = (self._workloads.latest(pod) for pod in workload.pods if claim.key in pod.claim_keys)
         starts: Sequence[str] = [pod.status.start_time for pod in pods if pod.status.start_time]
+        if len(workload.running.pods) < 2 and not workload.elastic:
+            return max([workload.started, *map(parse_instant, starts)])
         return min(map(parse_instant, starts), default=math.inf)
 
 
