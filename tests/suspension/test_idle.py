@@ -200,3 +200,16 @@ def test_a_slice_stays_watched_until_it_has_resumed_when_its_policy_is_removed(r
     rig.wait(60)
     rig.call("lab-1")
     assert (rig.running(), rig.status("lab-1").grant.watch_idle) == ({"lab-1"}, None)
+
+
+def test_a_pod_is_not_evicted_for_the_time_that_its_containers_took_to_start(rig):
+    rig.queue("lab", idle={"after": "10m", "action": "evict"})
+    rig.start("lab-1")
+    rig.api.change(kinds.PODS, "lab/lab-1", {"status": {"phase": "Pending"}})
+    rig.wait(3600)
+    ready = {"type": "ContainersReady", "status": "True", "lastTransitionTime": format_instant(rig.now)}
+    rig.api.change(kinds.PODS, "lab/lab-1", {"status": {"phase": "Running", "conditions": [ready]}})
+    rig.wait(590)
+    assert not rig.evicted
+    rig.wait(20)
+    assert rig.evicted == ["lab-1"]

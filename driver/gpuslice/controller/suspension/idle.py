@@ -14,7 +14,7 @@ from gpuslice.kube.clock import Clock
 from gpuslice.scheduling.quota.policies import IdleRule
 from gpuslice.scheduling.reasons import Reason, Status
 from gpuslice.scheduling.suspension.draft import Draft
-from gpuslice.scheduling.suspension.idle import IdleStep, next_step, warning_for, warning_message
+from gpuslice.scheduling.suspension.idle import IdleStep, next_step, started_at, warning_for, warning_message
 from gpuslice.scheduling.suspension.requests import NO_HOST_MEMORY, cannot_suspend
 from gpuslice.scheduling.workload import AdmittedWorkload
 
@@ -72,7 +72,10 @@ class IdleReviewer:
         now, notes = self.clock.now(), [self.claims.notes[each.claim.key] for each in drafts]
         pairs = zip(drafts, notes, strict=True)
         has_warned = all(own.told.get(Reason.IDLE) == each.grant.warning for each, own in pairs)
-        step = next_step(drafts, rule, now, has_warned=has_warned)
+        started = started_at(
+            [pod for each in drafts for pod in self.grants.informers.users(each.claim) if pod.spec.node_name]
+        )
+        step = next_step(drafts, rule, now, has_warned=has_warned, started=started)
         if any(self.health.lacks_plugin(each.slices[0].result.pool) for each in drafts):
             step = IdleStep(next_time=now + _RETRY_SECONDS)  # What it last reported may be long untrue.
         self._again(workload.key, step.next_time)

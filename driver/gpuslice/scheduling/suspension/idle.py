@@ -4,13 +4,15 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from gpuslice.api.core import Pod
 from gpuslice.api.suspension import Activity, IdleWarning
-from gpuslice.api.times import format_instant
+from gpuslice.api.times import format_instant, parse_instant
 from gpuslice.scheduling.quota.policies import IdleRule
 from gpuslice.scheduling.suspension.draft import Draft
 
 _NOTICE = 0.25  # of `after`
 _NOTICE_IF_REPEATED = 60.0
+_WHILE_STARTING = 30.0  # How often a pod is looked at whose containers have yet to start.
 _IDLE_AMONG_PEERS, _OF_A_TURN = 5.0, 0.1
 _WITH_NO_RULE = 86_400.0  # Idleness is then of no interest, and each change of it would be a write.
 _WILL = {
@@ -53,15 +55,29 @@ def idle_since(activity: Activity | None) -> int | None:
     return max(activity.idle_since, activity.running_since)
 
 
-def next_step(drafts: Sequence[Draft], rule: IdleRule, now: float, *, has_warned: bool) -> IdleStep:
+def started_at(pods: Sequence[Pod]) -> float:
+    """Returns when the last of these pods' containers are known to have started, or infinity if not yet."""
+    if any(pod.status.phase == "Pending" for pod in pods):
+        return math.inf
+    met = (each for pod in pods for each in pod.status.conditions if each.status == "True")
+    times = (each.last_transition_time for each in met if each.type in ("Initialized", "ContainersReady"))
+    return max(map(parse_instant, filter(None, times)), default=0)
+
+
+def next_step(
+    drafts: Sequence[Draft], rule: IdleRule, now: float, *, has_warned: bool, started: float
+) -> IdleStep:
     """Decides on claims that are idle only if all are.
 
     Unless this leader `has_warned` of it, an action is announced again: the last one's event may be lost.
+    The time before their pods `started` counts only towards a suspension, which loses nothing.
     """
     starts = [idle_since(each.activity) for each in drafts]
     if None in starts:
         return IdleStep()
-    notice, end = _notice(rule), max(filter(None, starts), default=0) + rule.after
+    if (earliest := 0 if rule.action == "suspend" else started) == math.inf:
+        return IdleStep(next_time=now + _WHILE_STARTING)
+    notice, end = _notice(rule), max([earliest, *filter(None, starts)]) + rule.after
     if now < end - notice:
         return IdleStep(next_time=end - notice)
     due = math.ceil(max(end, now + notice))
