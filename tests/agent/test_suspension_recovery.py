@@ -181,3 +181,20 @@ def test_a_record_of_the_first_format_from_before_a_reboot_leaves_its_slice_susp
         resume(machine, "claim")
         reaches(machine, "claim", Phase.RUNNING)
         assert list(tmp_path.glob("records/*.suspension")) == []
+
+
+def test_a_suspended_slice_whose_removal_is_cut_short_does_not_come_back_as_running(tmp_path):
+    """Its room may have been lent."""
+    with node(tmp_path) as machine:
+        name = machine.add()
+        suspend(machine, name)
+        folder = tmp_path / "slices" / name
+        folder.symlink_to(folder.rename(tmp_path / "moved"))  # The agent does not delete through a link.
+        with pytest.raises(control.AgentRefused):
+            asyncio.run(control.remove_slice(tmp_path, name))
+        machine.kill_agent()
+        machine.start_agent()
+        assert activity(machine, name).phase is Phase.SUSPENDED
+        folder.unlink()
+        asyncio.run(control.remove_slice(tmp_path, name))
+        assert list(tmp_path.glob(f"records/{name}.*")) == []

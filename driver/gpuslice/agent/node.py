@@ -28,7 +28,7 @@ class Node:
         self.asked = asyncio.Event()
         # Set, and replaced, whenever something that bears on suspension has happened.
         self.changed = asyncio.Event()
-        self.before_removal: Callable[[str], None] = lambda _: None
+        self.after_removal: Callable[[str], None] = lambda _: None
         self._pauses: Counter[str] = Counter()
         self._make_policy = make_policy
         self._lights = Lights()
@@ -66,10 +66,11 @@ class Node:
         tenant.apply(record)
 
     def remove(self, slice_id: str) -> None:
-        self.before_removal(slice_id)
+        """Deletes its record first, or the next agent could take a suspended slice for one that runs."""
         if slice_id in self.tenants:
             self.tenants.pop(slice_id).close()
         self.store.delete(slice_id)
+        self.after_removal(slice_id)
 
     def on(self, gpu: str) -> list[Tenant]:
         return [tenant for tenant in self.tenants.values() if tenant.slice.gpu == gpu]

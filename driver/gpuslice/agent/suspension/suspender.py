@@ -74,7 +74,7 @@ class Suspender:
         self._found: dict[str, Refusal] = {}
         self._examined_at = 0.0
         self._refused: dict[str, _Refused] = {}
-        node.before_removal = self._forget
+        node.after_removal = self._forget
         for claim in list(claims.load(node.store)):
             if not claim.intent.ids:
                 node.store.save_suspension(claim.key, None)
