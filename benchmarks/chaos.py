@@ -103,9 +103,10 @@ def _what_happened(report: Report, script: Script, outcome: Outcome) -> None:
     report.add("  by cause", ", ".join(f"{count} {cause}" for cause, count in suspensions.causes.items()))
     wakes = f"{suspensions.wakes}, {suspensions.wakes_by_node} of them by the node alone"
     report.add("Wakes", wakes, target="some", met=suspensions.wakes > 0)
-    for name, hours in (("Held", checker.hours), ("Saved", checker.saved_hours)):
+    accounts = ("Held", checker.hours, ""), ("Saved", checker.saved_hours, " of held and saved time")
+    for name, hours, of in accounts:
         counted, own = (f"{sum(each.values()):.0f} GPU s" for each in (hours.reported, hours.held))
-        figure, agrees = f"{counted}, {hours.error:.2%} out", hours.error <= 0.01
+        figure, agrees = f"{counted}, {hours.error:.2%}{of} out", hours.error <= 0.01
         report.add(f"{name} time in `gpuslice usage`", figure, own, "within 1%", agrees)
     done = len(outcome.faults)
     report.add("Faults", f"{done}: {harms}", target=str(script.faults), met=done >= script.faults)

@@ -14,13 +14,14 @@ from gpuslice.sandbox import manifests
 
 TENANT = "/var/lib/chaos/tenant"
 OWNERS, CAPPED, BORROWERS, GUESTS, WITNESSES = "owners", "capped", "borrowers", "guests", "witnesses"
-NOTEBOOKS, TRAINERS, FORGETFUL = "notebooks", "trainers", "forgetful"
+SLEEPERS, NOTEBOOKS, TRAINERS, FORGETFUL = "sleepers", "notebooks", "trainers", "forgetful"
 QUEUES = {
     OWNERS: Quota(4, 4),
     CAPPED: Quota(2.5, 2.5),
     BORROWERS: Quota(0, 6),
     GUESTS: Quota(0, 6),
-    WITNESSES: Quota(1.5, 1.5),
+    WITNESSES: Quota(1, 1),
+    SLEEPERS: Quota(0.5, 0.5),
     NOTEBOOKS: Quota(0, 1.5),
     TRAINERS: Quota(0, 6),
     FORGETFUL: Quota(0, 6),
@@ -28,7 +29,7 @@ QUEUES = {
 """For two nodes of four GPUs. A team borrows either all that it uses, or nothing."""
 _SUSPENDED_BORROWERS = {"action": "suspend", "evictAfter": "12s"}
 POLICIES = {
-    WITNESSES: {"idle": {"after": "2s", "action": "suspend"}},
+    SLEEPERS: {"idle": {"after": "2s", "action": "suspend"}},
     NOTEBOOKS: {
         "idle": {"after": "2s", "action": "suspend", "oversubscription": 2.5, "turn": "2s"},
         "reclaim": _SUSPENDED_BORROWERS,
@@ -136,9 +137,7 @@ def witness(node: str, size: str) -> Job:
 
 def sleeper(node: str) -> Job:
     """A witness that rests, and so is suspended and resumed all through the faults."""
-    return Job(
-        f"sleeper-{node}", WITNESSES, "light", Fate.DELETED, 0, node=node, small_state=True, rest=_REST
-    )
+    return Job(f"sleeper-{node}", SLEEPERS, "light", Fate.DELETED, 0, node=node, small_state=True, rest=_REST)
 
 
 def contest(seed: int, number: int) -> list[list[Job]]:

@@ -24,7 +24,7 @@ def test_every_fault_comes_before_any_comes_again_and_ours_are_spared_later():
 
 def test_a_short_run_has_tenants_that_rest_are_asked_and_are_protected():
     drawn = jobs.draw(22, 50, NODES)
-    assert {job.team for job in drawn} >= set(jobs.POLICIES) - {jobs.WITNESSES}
+    assert {job.team for job in drawn} >= set(jobs.POLICIES) - {jobs.SLEEPERS}
     assert all(any(getattr(job, trait) for job in drawn) for trait in ("rest", "requests", "protected"))
 
 
