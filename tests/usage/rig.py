@@ -167,8 +167,8 @@ class Rig(Offline):
         allocation = allocation if receipt_in(allocation) else with_receipt(allocation, receipt)
         return replace(claim, status=replace(claim.status, allocation=allocation))
 
-    def granted(self, name, compute, *, suspended=False, before=None):
-        """Returns a slice's claim as it is once the node has applied a grant."""
+    def granted(self, name, compute, *, suspended=False, before=None, refused=False):
+        """Returns a slice's claim as it is once the node has answered a grant."""
         claim, size = self.claim(name), SliceSize(memory=GIB, compute=compute)
         suspension = Suspension(cause=Cause.IDLE, since=int(self.now)) if suspended else None
         grant = Grant(
@@ -176,10 +176,13 @@ class Rig(Offline):
             figures=size,
             before=replace(size, compute=before or compute),
             suspension=suspension,
-            activity=Activity(suspended=suspended),
+            activity=Activity(suspended=suspended and not refused),
         )
         applied = Condition(
-            type=APPLIED, status="True", observed_generation=1, last_transition_time=format_instant(self.now)
+            type=APPLIED,
+            status=str(not refused),
+            observed_generation=1,
+            last_transition_time=format_instant(self.now),
         )
         change = claim.status.allocation.devices.results[0], GrantStatus(grant=grant, conditions=(applied,))
         return replace(claim, status=replace(claim.status, devices=tuple(device_statuses(claim, [change]))))

@@ -165,6 +165,17 @@ def test_a_resize_that_no_replica_remembers_dates_from_the_nodes_answer(rig):
     assert rig.seconds() == {"pod/p": 50 * 0.6 + 10 * 0.2}
 
 
+def test_a_refused_suspension_does_not_date_a_slice_that_no_replica_remembers(rig):
+    rig.run(30)
+    rig.start("p", compute=50)
+    rig.pass_time(20)
+    rig.show(rig.granted("p", 50, suspended=True, refused=True))
+    rig.pass_time(10)
+    rig.fail_over()
+    rig.round()
+    assert rig.seconds() == {"pod/p": 30 * 0.5}
+
+
 def test_a_size_that_a_slice_had_only_between_two_leaders_is_charged_once(rig):
     rig.start("p", compute=20)
     rig.run(30)

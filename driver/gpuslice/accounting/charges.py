@@ -199,7 +199,9 @@ def _last_changed(held: _Claim) -> int:
     """Returns when it started, or when its node's answer lowered its charge. Only a leader raises one."""
     statuses = (grant_status_of(held.claim, result) for _, result in _slices_of(held.claim))
     answered = (
-        each.answer.last_transition_time for each in statuses if each and each.answer and _lowers(each.grant)
+        each.answer.last_transition_time
+        for each in statuses
+        if each and each.answer and each.answer.status == "True" and _lowers(each.grant)
     )
     return int(max([held.part.started, *map(parse_instant, filter(None, answered))]) * 1000)
 
