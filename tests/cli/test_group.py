@@ -54,6 +54,12 @@ def test_help_imports_nothing_heavy():
     assert heavy & set(done.stderr.split()) == set()
 
 
+def test_no_usage_line_repeats_its_brackets_or_dots():
+    for name in COMMANDS:
+        usage = gpuslice(name, "--help").out.split("\n\n")[0]
+        assert not any(twice in usage for twice in ("[[", "]]", "...]...", "...}...")), usage
+
+
 def test_a_command_that_takes_a_kubeconfig_takes_a_context_too():
     for name, command in COMMANDS.items():
         flags = {flag for each in command.params for flag in each.opts}

@@ -109,6 +109,7 @@ def test_all_of_a_pods_gpu_claims_are_asked_but_none_that_is_pending(gpuslice, c
         ("suspend gpu --timeout soon", 2, "not a duration"),
         ("suspend pending", 1, "holds no GPU now"),
         ("suspend --state-dir . gpu", 2, "one process id"),
+        ("resume --state-dir . 1", 1, "start one with `gpuslice agent --standalone"),
         ("resume --state-dir . -n team 1", 2, "needs no cluster"),
     ],
 )

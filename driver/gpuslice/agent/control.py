@@ -28,6 +28,11 @@ Bytes = Annotated[int, Meta(ge=1, lt=1 << 60)]
 Percent = Annotated[int, Meta(ge=1, le=100)]
 
 
+def how_to_start(state_dir: Path) -> str:
+    """Returns the fix for a standalone agent that does not answer."""
+    return f"start one with `gpuslice agent --standalone --state-dir {state_dir}`"
+
+
 class AgentUnavailable(GpusliceError):
     """No agent answered. It may be restarting, so the call is worth repeating."""
 

@@ -24,7 +24,7 @@ def advise(
     names: Annotated[
         list[str] | None,
         typer.Argument(
-            metavar="[KIND/NAME]",
+            metavar="KIND/NAME",
             help="Advise only on this workload, such as job/train or deploy/web.",
             autocompletion=completion.targets,
         ),

@@ -24,7 +24,7 @@ def check(
     files: Annotated[
         list[Path],
         typer.Argument(
-            metavar="FILE...",
+            metavar="FILE",
             help="Manifests in YAML or JSON. A folder stands for its files, and - for standard input.",
         ),
     ],

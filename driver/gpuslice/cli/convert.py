@@ -29,7 +29,7 @@ def convert(
     files: Annotated[
         list[Path],
         typer.Argument(
-            metavar="FILE...",
+            metavar="FILE",
             help="Manifests in YAML or JSON. A folder stands for its files, and - for standard input.",
         ),
     ],

@@ -22,7 +22,7 @@ def drain(
     ],
     gpus: Annotated[
         list[str],
-        typer.Argument(metavar="GPU...", help="The GPUs to drain: names such as gpu-0, UUIDs, or all."),
+        typer.Argument(metavar="GPU", help="The GPUs to drain: names such as gpu-0, UUIDs, or all."),
     ],
     undo: Annotated[bool, typer.Option("--undo", help="Put the GPUs back in service.")] = False,
     evict: Annotated[

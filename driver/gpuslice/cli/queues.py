@@ -27,7 +27,7 @@ def queues(
     queue: Annotated[
         str,
         typer.Argument(
-            metavar="[QUEUE]",
+            metavar="QUEUE",
             help="Show only this queue and the queues below it.",
             show_default=False,
             autocompletion=completion.queues,

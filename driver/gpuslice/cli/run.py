@@ -26,24 +26,25 @@ def run(
     command: Annotated[
         list[str],
         typer.Argument(
-            metavar="-- CMD...", help="The command to run, with its arguments.", show_default=False
+            metavar="COMMAND", help="The command to run, with its arguments, after --.", show_default=False
         ),
     ],
     state_dir: Annotated[Path, typer.Option(metavar="DIR", help="The --state-dir of the standalone agent.")],
     memory: Annotated[
         str | None,
         typer.Option(
-            metavar="QUANTITY", help="The slice's GPU memory, such as 2Gi.", show_default="a whole GPU"
+            metavar="SIZE", help="The slice's GPU memory, such as 2Gi.", show_default="a whole GPU"
         ),
     ] = None,
     compute: Annotated[
-        int, typer.Option(min=1, max=100, help="The percentage of GPU time that the slice is guaranteed.")
+        int, typer.Option(min=1, max=100, metavar="PERCENT", help="The percentage of GPU time that the slice is guaranteed.")
     ] = 1,
     limit: Annotated[
         int | None,
         typer.Option(
             min=1,
             max=100,
+            metavar="PERCENT",
             help=(
                 "The highest percentage of GPU time that the slice may use, including idle time that it "
                 "borrows."
@@ -126,8 +127,7 @@ def _idle_seconds(duration: str) -> float:
 
 
 def _lease(state_dir: Path, wanted: "Admit") -> "Lease":
-
-    from gpuslice.agent.control import AgentUnavailable, admit
+    from gpuslice.agent.control import AgentUnavailable, admit, how_to_start
 
     give_up = time.monotonic() + _AGENT_TIMEOUT_SECONDS
     while True:
@@ -135,9 +135,7 @@ def _lease(state_dir: Path, wanted: "Admit") -> "Lease":
             return run_async(admit(state_dir, wanted))
         except AgentUnavailable as error:
             if time.monotonic() > give_up:
-                raise GpusliceError(
-                    f"{error}: start one with `gpuslice agent --standalone --state-dir {state_dir}`"
-                ) from None
+                raise GpusliceError(f"{error}: {how_to_start(state_dir)}") from None
             time.sleep(0.05)
 
 

@@ -35,7 +35,7 @@ def top(
     names: Annotated[
         list[str] | None,
         typer.Argument(
-            metavar="[NODE | KIND/NAME]...",
+            metavar="NODE | KIND/NAME",
             help="Show only these nodes, whose names may have wildcards as in 'a100-*', or only the "
             "slices of, say, pod/notebook, job/train or deploy/web.",
             autocompletion=completion.nodes_or_targets,
@@ -46,9 +46,9 @@ def top(
     all_namespaces: options.AllNamespaces = False,
     by: Annotated[By, typer.Option(help="Show one line for each node, each GPU or each slice.")] = By.SLICE,
     once: Annotated[bool, typer.Option("--once", help="Print once and exit, even on a terminal.")] = False,
-    interval: Annotated[str, typer.Option(metavar="TIME", help="Read the usage this often.")] = "2s",
+    interval: Annotated[str, typer.Option(metavar="DURATION", help="Read the usage this often.")] = "2s",
     idle_after: Annotated[
-        str, typer.Option(metavar="TIME", help="Mark a slice as idle once it has run nothing for this long.")
+        str, typer.Option(metavar="DURATION", help="Mark a slice as idle once it has run nothing for this long.")
     ] = "30m",
     as_json: options.AsJson = False,
     gpuslice_namespace: options.GpusliceNamespace = DEFAULT_NAMESPACE,

@@ -25,7 +25,7 @@ def why(
     names: Annotated[
         list[str] | None,
         typer.Argument(
-            metavar="[POD | KIND/NAME]",
+            metavar="POD | KIND/NAME",
             help="The pod to explain, or what owns the pods, such as job/train or deploy/web. Without it, "
             "every GPU pod that has not started gets one line.",
             autocompletion=completion.targets,

@@ -77,7 +77,11 @@ def run(directory: Path, *, keep: bool) -> None:
         print(
             f"For the web page, run this and open the address that it prints:\n{report.ui_command(state)}\n"
         )
-        print(f"To remove it: {report.down_command(state)}")
+        print(
+            "The demo's pods keep a GPU busy, and the guides need all eight. Before you follow them:\n"
+            "kubectl delete pods,resourceclaimtemplates --all\n"
+        )
+        print(f"To remove the sandbox: {report.down_command(state)}")
     else:
         _say("Done. Nothing is left running." + (" With --keep, the cluster stays up." if state else ""))
 

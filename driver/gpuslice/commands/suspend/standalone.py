@@ -9,7 +9,7 @@ from pathlib import Path
 
 from gpuslice.agent import control
 from gpuslice.agent.control import AgentUnavailable, Phase, SliceUse
-from gpuslice.api.errors import BadInput
+from gpuslice.api.errors import BadInput, GpusliceError
 from gpuslice.api.suspension import Action
 from gpuslice.commands.resize.progress import Progress, State
 from gpuslice.commands.suspend.claims import BUSY
@@ -29,7 +29,10 @@ async def ask_agent(
     state_dir: Path, pid: int, action: Action, timeout: float | None, on_wait: Callable[[Progress], None]
 ) -> Progress:
     """Returns the outcome or, with no `timeout`, returns at once. The wait outlasts the agent's restart."""
-    ids = await control.slices_of(state_dir, pid)
+    try:
+        ids = await control.slices_of(state_dir, pid)
+    except AgentUnavailable as error:
+        raise GpusliceError(f"{error}: {control.how_to_start(state_dir)}") from None
     if action is Action.RESUME:
         await control.resume(state_dir, ids)
     else:
