@@ -25,6 +25,7 @@ def queue(**spec):
         ({"idle": SUSPENDS | {"oversubscripton": 2}}, "did you mean oversubscription"),
         ({"idle": {"after": "30 minutes"}}, "idle.after: '30 minutes' is not a duration"),
         ({"idle": {"after": 30}}, "idle is not valid"),
+        ({"idle": {"after": "30m", "action": "suspnd"}}, "the action is warn, suspend or evict"),
         ({"idle": "suspend"}, "idle is not valid"),
         ({"idle": {"after": "30m", "oversubscription": 2}}, "set idle.action to suspend"),
         ({"reclaim": {"evictAfter": "1h"}}, "does nothing unless"),

@@ -11,8 +11,9 @@ import sys
 import pytest
 import typer
 
-from gpuslice.cli import group, terminal
+from gpuslice.cli import group, progress_report, terminal
 from gpuslice.cli.main import app
+from gpuslice.commands.resize.progress import Progress, State
 from tests.cli.running import completions, gpuslice
 from tests.controller.manifests import claim, nic_slice, request
 
@@ -58,6 +59,12 @@ def test_no_usage_line_repeats_its_brackets_or_dots():
     for name in COMMANDS:
         usage = gpuslice(name, "--help").out.split("\n\n")[0]
         assert not any(twice in usage for twice in ("[[", "]]", "...]...", "...}...")), usage
+
+
+def test_a_refusal_names_its_reason_once(capsys):
+    refusal = Progress(State.REFUSED, "MIG", "it cannot be suspended (MIG): use a slice")
+    progress_report.say_result("claim a", refusal, [])
+    assert capsys.readouterr().err == "gpuslice: claim a: refused (MIG): it cannot be suspended: use a slice\n"
 
 
 def test_a_command_that_takes_a_kubeconfig_takes_a_context_too():

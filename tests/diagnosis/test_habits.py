@@ -252,7 +252,8 @@ def test_resize_changes_every_pod_of_a_workload_and_says_what_later_pods_get(adm
             if RESIZE in c["metadata"]["annotations"]
         }
 
-    assert admin("-n", "ours", "--as", "vic", "resize", "deploy/web", "--compute=15").status == 1
+    refused = admin("-n", "ours", "--as", "vic", "resize", "deploy/web", "--compute=15")
+    assert refused.status == 1 and "ask for the role `edit` in namespace ours" in refused.err
     assert (ann("resize", "deploy/web", "job/gone", "--compute=15").status, asked()) == (2, set())
     refused = ann("resize", "deploy/web", "--memory=500Gi", "--wait", "--json")
     assert (refused.status, [each["result"] for each in refused.json]) == (1, ["refused"] * 3)

@@ -10,6 +10,7 @@ from gpuslice.commands.doctor.suspension import assess_suspension
 from gpuslice.commands.queues import describe_idle, describe_reclaim, in_order, with_suspended
 from gpuslice.commands.why.explain import explain
 from gpuslice.commands.why.facts import PodFacts
+from gpuslice.commands.why.suspension import pods_with_waiting_calls
 from gpuslice.plugin.devices.inventory import resource_slice
 from gpuslice.sandbox.hollow import as_discovered
 from gpuslice.scheduling.quota.tree import QueueTree
@@ -89,6 +90,12 @@ def test_each_state_of_a_slice_is_explained(status, reason, ok, words):
 @pytest.mark.parametrize("status", [grant_status(grant=WARNED), grant_status("Idle", answer="NotIdle")])
 def test_a_slice_that_has_made_a_call_since_is_not_called_idle(status):
     assert why(status) == why(grant_status())
+
+
+def test_with_no_name_why_finds_the_pods_whose_calls_wait():
+    statuses = {"n/runs": grant_status(), "n/idle": suspended(), "m/waits": suspended(waiting_since=NOW)}
+    claims = [with_grant(claim(key, 20, 10, pods=2), status) for key, status in statuses.items()]
+    assert pods_with_waiting_calls([*claims, claim("n/new", 20, 10)]) == [("m", "waits")]
 
 
 def test_a_refusal_that_only_the_controller_knows_is_told_while_the_slice_is_idle():

@@ -46,7 +46,8 @@ def say_result(subject: str, progress: "Progress", lines: Iterable[str]) -> None
     if progress.state == "waiting":
         note(f"timed out waiting for {subject}, whose request remains in place: {progress.message}")
     elif progress.state == "refused":
-        note(f"{subject}: refused{progress.reason and f' ({progress.reason})'}: {progress.message}")
+        reason = progress.reason and f" ({progress.reason})"
+        note(f"{subject}: refused{reason}: {progress.message.replace(reason, '', 1)}")
     else:
         for line in lines:
             say(line)

@@ -27,7 +27,7 @@ def why(
         typer.Argument(
             metavar="POD | KIND/NAME",
             help="The pod to explain, or what owns the pods, such as job/train or deploy/web. Without it, "
-            "every GPU pod that has not started gets one line.",
+            "every GPU pod that has not started, or whose CUDA call waits, gets one line.",
             autocompletion=completion.targets,
             show_default=False,
         ),
@@ -47,7 +47,7 @@ def why(
 
     from gpuslice.commands.diagnosis.reader import ClusterReader
     from gpuslice.commands.targets.arguments import read_targets
-    from gpuslice.commands.why.lookup import explain_pending_pods, explain_targets
+    from gpuslice.commands.why.lookup import explain_waiting_pods, explain_targets
 
     targets = read_targets(names) if names else []
 
@@ -57,7 +57,7 @@ def why(
             where,
         ):
             if not targets:
-                return await explain_pending_pods(ClusterReader(client), where), where
+                return await explain_waiting_pods(ClusterReader(client), where), where
             return await explain_targets(ClusterReader(client), where, targets), where
 
     answers, where = run_async(ask())

@@ -24,6 +24,10 @@ from gpuslice.scheduling.quota.policies import read_idle, read_reclaim
 from gpuslice.scheduling.quota.tree import QueueTree
 
 _POLICIES: dict[str, type[msgspec.Struct]] = {"idle": IdlePolicy, "reclaim": ReclaimPolicy}
+_FORMS = {
+    "idle": "{after: 30m, action: suspend}, where the action is warn, suspend or evict",
+    "reclaim": "{action: suspend, evictAfter: 1h}, where the action is evict or suspend",
+}
 
 
 def policy_warnings(documents: Iterable[Document]) -> Iterator[str]:
@@ -82,7 +86,7 @@ def _policy_mistakes(spec: dict[str, Any]) -> Iterator[str]:
                 if (policy.oversubscription != 1 or policy.turn) and policy.action != "suspend":
                     yield "only suspended slices can take turns: set idle.action to suspend"
         except msgspec.ValidationError as error:
-            yield f"{field} is not valid ({error}): see docs/guides/idle.md"
+            yield f"{field} is not valid ({error}): write it like {_FORMS[field]}"
         except BadInput as error:
             yield str(error)
 

@@ -10,7 +10,7 @@ from gpuslice.api.resource import ResourceClaim, Result
 from gpuslice.commands.resize.progress import DELETED, Progress, State
 from gpuslice.commands.top.snapshot import held_results
 from gpuslice.kube.client import Client
-from gpuslice.kube.errors import Conflict
+from gpuslice.kube.errors import ApiError, Conflict
 from gpuslice.kube.kinds import CLAIMS
 
 _ATTEMPTS = 10
@@ -39,6 +39,12 @@ async def annotate(
             claim = await client.get(CLAIMS, meta.name, meta.namespace)
             if claim.metadata.uid != meta.uid:
                 break
+        except ApiError as error:
+            if "cannot patch resource" not in str(error):  # An admission policy gives a cause of its own.
+                raise
+            raise GpusliceError(
+                f"you may not change claim {claim.key}: ask for the role `edit` in namespace {meta.namespace}"
+            ) from None
         else:
             return text, claim
     raise GpusliceError(f"claim {claim.key} changed while the request was being written: try again")

@@ -74,7 +74,11 @@ class ServedKinds:
         if found := self.find(word):
             return found
         near = closest(word, {name for each in self.namespaced for name in (*each.names, *each.short_names)})
-        fix = f"did you mean {near}?" if near else "`kubectl api-resources` lists those that it has"
+        fix = (
+            f"did you mean {near}?"
+            if near
+            else "`kubectl api-resources` lists those that it has. To name several pods, put `pods` first"
+        )
         raise BadInput(f"the cluster has no kind {word[:80]!r}: {fix}")
 
 

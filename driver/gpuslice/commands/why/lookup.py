@@ -22,6 +22,8 @@ from gpuslice.commands.why.facts import FactCollector
 from gpuslice.commands.why.fragmentation import with_pods_in_the_way
 from gpuslice.commands.why.job_deadline import with_job_deadline
 from gpuslice.commands.why.no_pods import explain_owner, latest_job
+from gpuslice.commands.why.suspension import pods_with_waiting_calls
+from gpuslice.kube.kinds import CLAIMS
 
 # Each search for the pods that are in the way reads the whole cluster again.
 _SEARCHES = 3
@@ -79,13 +81,19 @@ async def explain_pod(reader: ClusterReader, namespace: str, name: str) -> Answe
     raise BadInput(await no_such_pod(reader, namespace, name, was=bool(events)))
 
 
-async def explain_pending_pods(reader: ClusterReader, namespace: str) -> list[Answer]:
-    """Explains every pending pod that asks for a GPU or has gpuslice's scheduling gate."""
+async def explain_waiting_pods(reader: ClusterReader, namespace: str) -> list[Answer]:
+    """Explains every pending pod that asks for a GPU or has gpuslice's scheduling gate, and then every pod
+    with a CUDA call that waits for its slice.
+    """
     pods = await reader.list_all(PODS, namespace, fields="status.phase=Pending")
     collector = FactCollector(reader, namespace)
-    wanted = (
+    wanted = [
         pod for pod in pods.values() if pod.spec.resource_claims or is_gated(pod) or plugin_resources(pod)
-    )
+    ]
+    claims = await if_allowed(reader.list_all(CLAIMS, namespace)) or {}
+    for where, name in pods_with_waiting_calls(claims.values()):
+        if (pod := await if_allowed(reader.get(PODS, name, where))) and pod.key not in pods:
+            wanted.append(pod)
     return [await _explain(reader, collector, pod) for pod in wanted]
 
 

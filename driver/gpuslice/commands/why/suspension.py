@@ -1,12 +1,13 @@
 """Explains a running pod whose slice is idle, is suspended, or cannot be suspended. No I/O."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from msgspec.structs import replace
 
 from gpuslice.api.grant import SUSPENSION_GRANTED, GrantStatus, grant_status_of
 from gpuslice.api.names import PREEMPTIBLE
 from gpuslice.api.quantity import format_quantity, up_to_mib
+from gpuslice.api.resource import ResourceClaim
 from gpuslice.api.suspension import Activity, AppliedReason, Cause, SuspensionReason
 from gpuslice.api.times import format_instant, parse_instant
 from gpuslice.commands.diagnosis.suspension import (
@@ -53,6 +54,20 @@ def with_suspension(answer: Answer, facts: PodFacts) -> Answer:
     else:
         notes += (each.summary for each in found)
     return replace(answer, notes=(*answer.notes, *notes))
+
+
+def pods_with_waiting_calls(claims: Iterable[ResourceClaim]) -> list[tuple[str, str]]:
+    """Returns the namespace and the name of each pod whose CUDA call waits for a suspended slice."""
+    return sorted(
+        {
+            (claim.metadata.namespace, holder.name)
+            for claim in claims
+            for result in held_results(claim)
+            if (state := suspension_state(grant_status_of(claim, result))) and state.waiting_since
+            for holder in claim.status.reserved_for
+            if holder.resource == "pods"
+        }
+    )
 
 
 def _explain(answer: Answer, status: GrantStatus, state: SuspensionState, facts: PodFacts) -> Answer:
