@@ -304,7 +304,7 @@ def test_a_mistake_shows_before_any_connection(words, told):
     assert ran.status == 2 and told in ran.err
 
 
-def test_a_suspended_slice_frees_nothing_and_is_not_resumed_by_a_resize():
+def test_a_suspended_slice_frees_nothing_and_is_left_alone():
     report = job(20, 30).runs(20, 30).used(5, 25).suspended().report()
     assert [claim.key for claim in report.changes[0].claims] == ["team/p1"]
     assert report.rows[0].freed_gpus == pytest.approx(0.2)

@@ -64,7 +64,9 @@ def test_no_usage_line_repeats_its_brackets_or_dots():
 def test_a_refusal_names_its_reason_once(capsys):
     refusal = Progress(State.REFUSED, "MIG", "it cannot be suspended (MIG): use a slice")
     progress_report.say_result("claim a", refusal, [])
-    assert capsys.readouterr().err == "gpuslice: claim a: refused (MIG): it cannot be suspended: use a slice\n"
+    assert (
+        capsys.readouterr().err == "gpuslice: claim a: refused (MIG): it cannot be suspended: use a slice\n"
+    )
 
 
 def test_a_command_that_takes_a_kubeconfig_takes_a_context_too():

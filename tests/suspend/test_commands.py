@@ -79,6 +79,11 @@ def test_a_busy_slice_is_told_of_hold_and_a_wait_is_explained(gpuslice, cluster)
     assert gpuslice("resume gpu") == (0, "claim team/gpu is running\n", waits)
 
 
+def test_a_step_that_every_suspension_takes_is_not_reported_as_a_wait(gpuslice, cluster):
+    answers(cluster, grant_status(said="WaitingForNode"), suspended("Requested"))
+    assert gpuslice("suspend gpu") == (0, "claim team/gpu is suspended, until its next CUDA call\n", "")
+
+
 def test_the_wait_ends_with_the_pod(gpuslice, cluster):
     cluster.steps = [cluster.objects[CLAIMS, "team", "gpu"]["status"].clear]
     ran = gpuslice("suspend gpu")

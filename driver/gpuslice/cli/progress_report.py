@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from gpuslice.commands.resize.progress import Progress
 
 TIMEOUT = "2m"
+_USUAL_STEPS = ("Unanswered", "WaitingForNode", "Granted")
 
 
 def wait_reporter() -> Callable[[str, "Progress"], None]:
@@ -18,7 +19,7 @@ def wait_reporter() -> Callable[[str, "Progress"], None]:
     said = set[str]()
 
     def report_wait(subject: str, progress: "Progress") -> None:
-        if progress.reason not in ("Unanswered", "Granted") and progress.message not in said:
+        if progress.reason not in _USUAL_STEPS and progress.message not in said:
             said.add(progress.message)
             note(f"{subject} waits ({progress.reason}): {progress.message}")
 

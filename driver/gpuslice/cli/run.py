@@ -32,12 +32,13 @@ def run(
     state_dir: Annotated[Path, typer.Option(metavar="DIR", help="The --state-dir of the standalone agent.")],
     memory: Annotated[
         str | None,
-        typer.Option(
-            metavar="SIZE", help="The slice's GPU memory, such as 2Gi.", show_default="a whole GPU"
-        ),
+        typer.Option(metavar="SIZE", help="The slice's GPU memory, such as 2Gi.", show_default="a whole GPU"),
     ] = None,
     compute: Annotated[
-        int, typer.Option(min=1, max=100, metavar="PERCENT", help="The percentage of GPU time that the slice is guaranteed.")
+        int,
+        typer.Option(
+            min=1, max=100, metavar="PERCENT", help="The percentage of GPU time that the slice is guaranteed."
+        ),
     ] = 1,
     limit: Annotated[
         int | None,

@@ -83,7 +83,9 @@ def simulate_queue(
     ] = None,
     half_life: Annotated[
         str,
-        typer.Option(metavar="DURATION", help="A team's past use counts half after this long. 0s ignores it."),
+        typer.Option(
+            metavar="DURATION", help="A team's past use counts half after this long. 0s ignores it."
+        ),
     ] = f"{HALF_LIFE / 86_400:g}d",
     seed: Annotated[
         int | None,

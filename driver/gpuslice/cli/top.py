@@ -48,7 +48,8 @@ def top(
     once: Annotated[bool, typer.Option("--once", help="Print once and exit, even on a terminal.")] = False,
     interval: Annotated[str, typer.Option(metavar="DURATION", help="Read the usage this often.")] = "2s",
     idle_after: Annotated[
-        str, typer.Option(metavar="DURATION", help="Mark a slice as idle once it has run nothing for this long.")
+        str,
+        typer.Option(metavar="DURATION", help="Mark a slice as idle once it has run nothing for this long."),
     ] = "30m",
     as_json: options.AsJson = False,
     gpuslice_namespace: options.GpusliceNamespace = DEFAULT_NAMESPACE,

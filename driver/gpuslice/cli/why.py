@@ -47,7 +47,7 @@ def why(
 
     from gpuslice.commands.diagnosis.reader import ClusterReader
     from gpuslice.commands.targets.arguments import read_targets
-    from gpuslice.commands.why.lookup import explain_waiting_pods, explain_targets
+    from gpuslice.commands.why.lookup import explain_targets, explain_waiting_pods
 
     targets = read_targets(names) if names else []
 

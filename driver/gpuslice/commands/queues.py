@@ -35,7 +35,7 @@ _MAY_RUN = (ControllerState.UP, ControllerState.UNKNOWN)
 _WHY: dict[str, str] = {
     TurnReason.BELOW_GUARANTEE: "it is below its guarantee",
     TurnReason.PASSED_OVER: "it has been passed over for long enough",
-    TurnReason.LEAST_USE: "it has borrowed least for its weight",
+    TurnReason.LEAST_USE: "of those that wait, it borrowed least for its weight",
     TurnReason.BEHIND: "others have borrowed less, or are owed GPUs",
     TurnReason.OVER_BUDGET: "the budget is spent",
     TurnReason.AT_LIMIT: "the limit is reached",

@@ -189,7 +189,7 @@ def _change(group: _Group, verdict: Verdict, *, keeps_memory: bool) -> Change | 
         limit=advised.limit if advised.limit != size.limit else None,
     )
     if suspended := {each.claim.key for each in group.slices if each.is_suspended}:
-        verdict.steps.append("A resize would resume a suspended slice, so each is left alone until it runs.")
+        verdict.steps.append("--apply leaves a suspended slice alone until it runs.")
     running = [claim for key, claim in claims.items() if key not in suspended]
     return Change(running, wanted) if running else None
 
