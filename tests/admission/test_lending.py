@@ -241,6 +241,19 @@ def test_the_state_of_a_suspended_slice_takes_its_nodes_memory_until_it_resumes(
     assert world.resident() == {"lab-1", "batch-1"}
 
 
+@pytest.mark.parametrize(("limit", "fits"), [("500Gi", True), ("501Gi", False), (None, False)])
+def test_a_pod_that_requests_its_memory_limit_needs_no_more_of_its_node_to_be_suspended(limit, fits):
+    world = lab_and(queue("batch"), gpus=2)
+    resources = {"requests": {"memory": "500Gi"}, "limits": limit and {"memory": limit}}
+    world.submit("lab-1", containers=[{"name": "main", "resources": resources}])
+    world.report("lab-1", host_memory=60 * GI)
+    (claim,) = world.cache.workloads.claims_on("a")
+    assert world.cache.slices.has_host_memory_for([claim]) == fits
+    world.suspend("lab-1")
+    world.submit("batch-1", containers=[{"name": "main", "resources": {"requests": {"memory": "1Gi"}}}])
+    assert ("batch-1" in world.resident()) == fits
+
+
 def test_a_large_job_reserves_lent_room_together_with_what_running_work_will_leave():
     world = lab_and(queue("batch"))
     world.submit("lab-1", 0.5)

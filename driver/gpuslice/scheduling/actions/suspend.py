@@ -107,8 +107,8 @@ def _needs_only_gpus(fit: WorkloadFit, plans: Sequence[Plan], staying: Sequence[
         stay = set(uids_of(each.running for each in near)[0])
         trial.clear((uid for plan in plans for uid in uids_of(plan.waits_for)[0] if uid not in stay), ())
         for pod in (pod for each in near for pod in each.pods):
-            states = [cache.slices.state(key) for key in pod.claim_keys if claims.pop(key, None)]
-            more = sum(each.activity.host_memory - each.host_memory for each in states if each.activity)
+            own = [claims.pop(key) for key in pod.claim_keys if key in claims]
+            more = sum(map(cache.slices.host_memory_needed, own))
             if info := nodes.pod(pod.metadata.uid):
                 trial.swap_pod(pod.metadata.uid, with_more_memory(info, more))
         others = [restrict_to_nodes(plan, names) for plan in fit.kept]

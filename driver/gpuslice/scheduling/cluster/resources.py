@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from fractions import Fraction
 from functools import lru_cache
 
-from gpuslice.api.core import Container, ContainerStatus, Pod
+from gpuslice.api.core import Container, ContainerStatus, Pod, Resources
 from gpuslice.api.meta import Taint
 from gpuslice.api.names import COMPUTE, DRIVER
 from gpuslice.api.quantity import Quantity, format_quantity, milli, parse_quantity
@@ -162,6 +162,18 @@ def effective_requests(pod: Pod) -> dict[str, int]:
     )
     total = _sum((_max((starting, running)) | _read(spec.resources.requests), _read(spec.overhead)))
     return _in_units(total, _MAX_AMOUNT)
+
+
+def requests_its_memory_limit(pod: Pod) -> bool:
+    """Returns whether the pod's limits keep all the memory that it can use within what it requests."""
+    sidecars = tuple(each for each in pod.spec.init_containers if each.restart_policy == "Always")
+
+    def is_fixed(resources: Resources) -> bool:
+        limit = _read(resources.limits or {}).get(MEMORY, 0)
+        return 0 < limit <= _read(resources.requests).get(MEMORY, 0)
+
+    containers = pod.spec.containers + sidecars
+    return is_fixed(pod.spec.resources) or all(is_fixed(each.resources) for each in containers)
 
 
 def node_allocatable(allocatable: Mapping[str, Quantity]) -> dict[str, int]:

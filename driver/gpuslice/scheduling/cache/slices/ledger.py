@@ -21,7 +21,7 @@ from gpuslice.scheduling.cache.workloads import AdmittedWorkloads
 from gpuslice.scheduling.cluster.cluster import Cluster
 from gpuslice.scheduling.cluster.devices import DeviceId, shares_of
 from gpuslice.scheduling.cluster.resources import MEMORY as NODE_MEMORY
-from gpuslice.scheduling.cluster.resources import UNIT
+from gpuslice.scheduling.cluster.resources import UNIT, requests_its_memory_limit
 from gpuslice.scheduling.cluster.suspension import (
     ANSWER_SECONDS,
     RUNNING,
@@ -108,6 +108,7 @@ class SliceLedger:
         left = {claim.key: self.state(claim.key).host_memory for claim in new.running.claims} if new else {}
         for pod in new.pods if new else ():
             held = sum(left.pop(key, 0) for key in pod.claim_keys)
+            held = 0 if held and requests_its_memory_limit(self._workloads.latest(pod)) else held
             if self._cluster.nodes.set_host_memory(pod.metadata.uid, held):
                 self._events |= ClusterEvent.POD_REMOVED
 
@@ -155,9 +156,17 @@ class SliceLedger:
         """Returns whether their nodes have the unrequested memory for these claims' GPU state."""
         nodes, needed = self._cluster.nodes, Counter[int | None]()
         for claim in claims:
-            if (state := self.state(claim.key)).activity and not state.host_memory:
-                needed[nodes.find(gpu_results(claim)[0].pool)] += state.activity.host_memory
+            needed[nodes.find(gpu_results(claim)[0].pool)] += self.host_memory_needed(claim)
         return all(row is not None and n <= nodes.free(NODE_MEMORY)[row] for row, n in (+needed).items())
+
+    def host_memory_needed(self, claim: ResourceClaim) -> int:
+        """Returns how much more of its node's memory than its pods request a suspension would take."""
+        state, workload = self.state(claim.key), self._workloads.of_claim(claim)
+        if not state.activity or state.host_memory:
+            return 0
+        pods = [pod for pod in workload.pods if claim.key in pod.claim_keys] if workload else []
+        requested = pods and all(requests_its_memory_limit(self._workloads.latest(pod)) for pod in pods)
+        return 0 if requested else state.activity.host_memory
 
     def deadline(self, claims: Iterable[ResourceClaim]) -> float:
         """Returns when the first of these claims' suspensions is given up on."""
