@@ -172,6 +172,19 @@ def test_a_model_within_its_own_guarantee_borrows_nothing():
     assert (time.until("NVIDIA A100", 10), time.until("NVIDIA L4", 10)) == (0, 10 * UNIT)
 
 
+def test_use_that_is_read_after_a_change_of_queue_goes_to_the_queue_that_held_the_time(rig):
+    rig.busy["p"] = 25
+    rig.start("p")
+    rig.pass_time(24)
+    for name in list(rig.informers.queues.objects):
+        rig.informers.queues._on_change(rig.informers.queues.objects.pop(name), None)
+    rig.sync()
+    rig.run(16)
+    assert rig.seconds(by="queue") == {"team": 24, "(none)": 16}
+    assert rig.seconds("used", "queue") == {"team": 6, "(none)": 4}
+    assert rig.seconds("idle", "queue") == {"team": 18, "(none)": 12}
+
+
 def test_a_deleted_queue_keeps_its_history(rig):
     rig.start("p")
     rig.run(30)

@@ -22,6 +22,7 @@ LATE_HOURS = 3
 
 _AWAIT_LAST_READING = 15 * 60_000
 _JITTER = 5000
+_MOST_EARLIER_SERIES = 8
 _COUNTED_AFRESH = 60_000  # A plugin that is killed loses less of its totals than this.
 
 
@@ -46,6 +47,8 @@ class Account(Struct, array_like=True, gc=False):
     refusals: int = 0
     suspended: int = 0
     """For how long it has been suspended since `read_at`."""
+    earlier: tuple[tuple[Series, int], ...] = ()
+    """Whose it was since `read_at`, and until when, so that its use goes to the rows that held it."""
 
 
 class Ledger:
@@ -110,6 +113,8 @@ class Ledger:
                 count.hold(event.slice_id, series, account, event.at)
                 count.queue(series).change(series.model, -account.terms.gpus, event.at)
                 account.released = event.at
+            if isinstance(event, Held) and event.series != series:
+                account.earlier = (*account.earlier[: _MOST_EARLIER_SERIES - 1], (series, event.at))
         if isinstance(event, Held):
             account = account or Account(event.terms, event.at)
             account.terms, account.released = event.terms, None
@@ -182,8 +187,7 @@ class _Count:
             time, max(0, length - suspended), length
         )  # A suspended slice shows nothing of its needs.
         measured, used = _part(held, time, length), _part(used, time, gained) * terms.device_gpus // UNIT
-        for hour, part in self._hours_of(account.read_at, stop):
-            figures = row(self.hours[hour], series)
+        for figures, part in self._rows_of(series, account, stop):
             figures.measured += _part(measured, part, length)
             figures.used += _part(used, part, length)
             figures.idle += _part(max(0, measured - used), part, length)
@@ -198,11 +202,17 @@ class _Count:
             figures.wanted_memory = max(figures.wanted_memory, -(-totals.wanted_memory // MIB))
             account.refusals = totals.refusals
         account.read_at, account.peak_memory = stop, totals.peak_memory
+        if account.earlier:
+            account.earlier = tuple(each for each in account.earlier if each[1] > stop)
 
-    def _hours_of(self, since: int, until: int) -> Iterator[tuple[int, int]]:
-        """Yields each hour that this time touches, and how much of the time lies in it."""
-        for hour in range(max(floor(since, HOUR), self._hour - LATE_HOURS * HOUR), until, HOUR):
-            yield hour, min(until, hour + HOUR) - max(since, hour)
+    def _rows_of(self, latest: Series, account: Account, stop: int) -> Iterator[tuple[Figures, int]]:
+        """Yields the row of each series and hour from `read_at` to `stop`, with its part of that time."""
+        since = account.read_at
+        for series, left_at in (*account.earlier, (latest, stop)):
+            if (until := min(left_at, stop)) > since:
+                for hour in range(max(floor(since, HOUR), self._hour - LATE_HOURS * HOUR), until, HOUR):
+                    yield row(self.hours[hour], series), min(until, hour + HOUR) - max(since, hour)
+                since = until
 
 
 def _part(amount: int, part: int, whole: int) -> int:
