@@ -246,6 +246,29 @@ def test_an_interrupted_eviction_is_finished_and_an_interrupted_drain_is_undone(
     assert drained in tenant.nodes() and failures(tenant) == {}
 
 
+@pytest.mark.parametrize("mode", ["Indexed", "NonIndexed"])
+def test_undoing_an_eviction_removes_the_successor_so_that_its_end_fails_no_job(
+    tenant, add_hollow_nodes, mode
+):
+    add_hollow_nodes(gpus="4xA100")
+    tenant.apply(WHOLE, fragile("strict", 2, podFailurePolicy=on_exit("FailJob"), completionMode=mode))
+    tenant.running(2)
+    before = uids(tenant)
+    newest = max(parse_instant(each["metadata"]["creationTimestamp"]) for each in tenant.get("pods"))
+    tenant.until(lambda: time.time() > newest + 1, "a second in which no pod was created")
+
+    async def refused_late(client, pods):
+        tracking = JobTracking(client)
+        await tracking.release(pods[0], "Drained")
+        tenant.until(lambda: len(uids(tenant)) == 3, "the successor")
+        await tracking.restore(pods[0])
+
+    as_admin(tenant, refused_late)
+    tenant.until(lambda: uids(tenant) == before, "the successor to go")
+    assert "SuccessfulDelete" not in {each["reason"] for each in tenant.get("events")}
+    assert failures(tenant) == {}
+
+
 @pytest.mark.parametrize(
     ("budgets", "ready"),
     [

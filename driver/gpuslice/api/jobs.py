@@ -27,6 +27,7 @@ class PodTemplate(Struct, frozen=True, kw_only=True):
 
 class JobSpec(Struct, frozen=True, kw_only=True):
     parallelism: int = 1
+    completions: int | None = None
     completion_mode: str = "NonIndexed"
     active_deadline_seconds: int | None = None
     pod_failure_policy: FailurePolicy = FailurePolicy()
@@ -36,6 +37,7 @@ class JobSpec(Struct, frozen=True, kw_only=True):
 
 class JobStatus(Struct, frozen=True, kw_only=True):
     start_time: str | None = None
+    succeeded: int = 0
 
 
 class Job(Object, frozen=True, kw_only=True):

@@ -10,7 +10,7 @@ the pod's Namespace takes the Job's place as its controller. With no controller,
 
 import asyncio
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any
 
@@ -26,6 +26,8 @@ JOBS = Kind("batch/v1", "Job", "jobs", Job)
 
 _ATTEMPTS = 4
 _INDEX = "batch.kubernetes.io/job-completion-index"
+_JOB_UID = "batch.kubernetes.io/controller-uid"
+_SURPLUS = "Evicted"  # A reason of the controller's, which then finishes the deletion if it is interrupted.
 
 
 class JobTracking:
@@ -61,9 +63,21 @@ class JobTracking:
         await self._patch(pod, releasing)
 
     async def restore(self, pod: Pod) -> None:
-        """Gives a released pod back to its Job, unless it is terminating or has gone."""
+        """Gives a released pod back to its Job, unless it is terminating or has gone.
+
+        The Job would then delete the successor that it has made, whose exit code could trip a `FailJob` rule.
+        So under such a rule the successor is released and deleted here.
+        """
         with suppress(NotFound):
             await self._patch(pod, _restoring)
+        if (job := await self._job(pod)) is None or not _has_fail_rule(job):
+            return
+        meta = pod.metadata
+        labels = f"{_JOB_UID}={job.metadata.uid}" if _JOB_UID in meta.labels else ""
+        for each in _surplus(job, pod, (await self._client.list(PODS, meta.namespace, labels=labels)).items):
+            with suppress(NotFound, Conflict):
+                await self.release(each, _SURPLUS)
+                await self._client.delete(PODS, each.metadata.name, meta.namespace, uid=each.metadata.uid)
 
     async def _patch(self, pod: Pod, change_for: Callable[[Pod], dict[str, Any] | None]) -> None:
         meta = pod.metadata
@@ -128,7 +142,28 @@ class ReleasedPods:
 def _fails_without_finalizer(job: Job, pod: Pod) -> bool:
     # Only a gang's containers restart because of an eviction, when a peer goes a moment before them.
     restarts = job.spec.template.spec.restart_policy == "OnFailure" and gang_of(pod) is not None
-    return restarts or any(rule.action == "FailJob" for rule in job.spec.pod_failure_policy.rules)
+    return restarts or _has_fail_rule(job)
+
+
+def _has_fail_rule(job: Job) -> bool:
+    return any(rule.action == "FailJob" for rule in job.spec.pod_failure_policy.rules)
+
+
+def _surplus(job: Job, restored: Pod, pods: Iterable[Pod]) -> list[Pod]:
+    """Returns the youngest pods in the restored pod's place, as many as the Job has too many."""
+    spec, place = job.spec, _place_in_job(restored)
+    counted = [
+        each
+        for each in pods
+        if _place_in_job(each) == place
+        and not (is_released(each) or each.finished or each.metadata.deletion_timestamp)
+    ]
+    left = spec.parallelism if spec.completions is None else spec.completions - job.status.succeeded
+    wanted = 1 if spec.completion_mode == "Indexed" else max(1, min(spec.parallelism, left))
+    uid = restored.metadata.uid
+    return sorted(counted, key=lambda e: (e.metadata.uid != uid, e.metadata.creation_timestamp or ""))[
+        wanted:
+    ]
 
 
 def _awaits_end(job: Job, pod: Pod) -> bool:
