@@ -161,6 +161,23 @@ async def test_an_event_is_written_once_however_often_it_is_said(plane, client, 
     assert [event["reason"] for event in plane.get("events", "-n", namespace)] == ["Again", "Last"]
 
 
+async def test_a_flush_waits_for_the_event_that_is_being_written(plane, client, namespace, monkeypatch):
+    subject = await client.create(MAPS, config_map("subject"), namespace)
+    recorder, create, began = Recorder(client, "test"), client.create, asyncio.Event()
+
+    async def noted(*arguments):
+        began.set()
+        await asyncio.sleep(0)
+        return await create(*arguments)
+
+    monkeypatch.setattr(client, "create", noted)
+    recorder.warn(MAPS, subject, "Last", "words")
+    async with running(recorder.run()):
+        await began.wait()
+        await recorder.flush()
+        assert [event["reason"] for event in plane.get("events", "-n", namespace)] == ["Last"]
+
+
 async def test_one_candidate_leads_at_a_time_and_hands_over_when_it_stops(client, namespace):
     leading, terms = set(), []
 

@@ -35,6 +35,7 @@ class Recorder:
         self._client = client
         self._source = {"component": component, "host": host}
         self._added = asyncio.Event()
+        self._writing = asyncio.Lock()
 
     def warn(self, kind: Kind[Object], subject: Object, reason: str, message: str) -> None:
         self._record("Warning", kind, subject, reason, message)
@@ -45,8 +46,9 @@ class Recorder:
     async def run(self) -> NoReturn:
         while True:
             if event := self.backlog.take(time.monotonic()):
-                if not await self._write(event):
-                    self.backlog.put_back(event, time.monotonic())
+                async with self._writing:
+                    if not await self._write(event):
+                        self.backlog.put_back(event, time.monotonic())
                 await asyncio.sleep(1 / _PER_SECOND)
                 continue
             self._added.clear()
@@ -57,6 +59,8 @@ class Recorder:
         """Tries to write each waiting event once, with no pauses, for a command that is about to end."""
         while event := self.backlog.take(math.inf):
             await self._write(event)
+        async with self._writing:  # `run` may have taken one.
+            pass
 
     async def _write(self, event: Event) -> bool:
         """Writes an event, and returns False if that failed and is worth trying again."""
