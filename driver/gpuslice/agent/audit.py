@@ -28,7 +28,7 @@ class Audit:
     def __init__(self, gpu: str) -> None:
         self.gpu = gpu
         self.findings: tuple[Finding, ...] = ()
-        # By slice, its processes that are not clients of it, and what they hold.
+        # By slice, its processes that hold memory and have booked none, and what they hold.
         self.strays: dict[str, dict[int, int]] = {}
         self.memory: Mapping[int, int] = {}  # By pid, as of `compared_at`.
         self.compared_at = 0.0
@@ -53,7 +53,9 @@ class Audit:
                 owner = owners[pid][0]
                 if confirmed := min(unbooked[pid], self._unbooked.get(pid, 0)):
                     unseen[owner][pid] = confirmed
-                if not booked:
+                # A process becomes a client at cuInit, and may still make its context behind the shim.
+                books_nothing = confirmed and not any(booked.values()) and not owner.holds.suspended
+                if not booked or books_nothing:
                     self.strays.setdefault(owner.slice.id, {})[pid] = held
         self._unbooked = unbooked
         for tenant, amounts in unseen.items():
