@@ -76,6 +76,8 @@ CASES = {
 ARGUMENTS = {
     "why": ["p"],
     "resize": ["p", "--compute=5"],
+    "suspend": ["p"],
+    "resume": ["p"],
     "rebalance": ["g", "--auto"],
     "drain": ["n", "gpu-0"],
     "cleanup": ["--dry-run"],
