@@ -70,7 +70,13 @@ def test_a_queue_is_charged_for_what_was_given_held_to_its_limit_and_shows_it(
         ({"parent": "bad"}, "its own parent"),
         ({"guarantee": -1}, "spec.guarantee"),
         ({"weight": 0}, "spec.weight"),
-        ({"minRunTime": "soon"}, "spec.minRunTime"),
+        ({"minRunTime": "soon"}, "spec.minRunTime.*not a duration"),
+        ({"maxRunTime": "1 day"}, "spec.maxRunTime.*not a duration.*or never"),
+        ({"maxRunTime": "0h0.0m"}, "would end every pod"),
+        ({"idle": {"after": "30min", "action": "warn"}}, "spec.idle.after.*not a duration.*30m"),
+        ({"idle": {"after": "0s", "action": "warn"}}, "every slice would be idle"),
+        ({"idle": {"after": "1m", "action": "suspend", "turn": "5"}}, "spec.idle.turn.*not a duration"),
+        ({"reclaim": {"action": "suspend", "evictAfter": "1H"}}, "spec.reclaim.evictAfter.*not a duration"),
     ],
 )
 def test_the_api_server_refuses_a_queue_that_makes_no_sense(plane, spec, said):

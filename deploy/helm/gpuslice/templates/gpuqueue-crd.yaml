@@ -1,4 +1,7 @@
 {{- if .Values.controller.enabled }}
+{{- /* A rule, and not a pattern, since the API server would answer with the bare pattern. */}}
+{{- $duration := "([0-9]{1,9}([.][0-9]{1,9})?[dhms]){1,4}" }}
+{{- $noDuration := "it is not a duration. Use the units d, h, m and s, as in 90s, 30m or 1h30m" }}
 # A template, since Helm never upgrades what is in crds/. It is kept on uninstall, and with it the queues.
 apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition
@@ -124,16 +127,20 @@ spec:
                   How long a workload of the queue runs before the GPUs that it borrows can be reclaimed,
                   such as 90s or 1h30m.
                 type: string
-                pattern: '^([0-9]{1,9}([.][0-9]{1,9})?[dhms]){1,4}$'
+                maxLength: 80
+                x-kubernetes-validations:
+                - rule: "self.matches('^{{ $duration }}$')"
+                  message: {{ $noDuration }}
               maxRunTime:
                 description: >-
                   How long a pod or gang of the queue may run before it is ended, such as 12h or 7d, or never.
                   The default is the parent's.
                 type: string
                 maxLength: 80
-                pattern: '^(never|([0-9]{1,9}([.][0-9]{1,9})?[dhms]){1,4})$'
                 x-kubernetes-validations:
-                - rule: "self.matches('[1-9]|never')"
+                - rule: "self.matches('^(never|{{ $duration }})$')"
+                  message: {{ $noDuration }}, or never
+                - rule: "!self.matches('^[0.dhms]+$')"
                   message: a maxRunTime of zero would end every pod. Give a longer one, or never
               budget:
                 description: >-
@@ -158,9 +165,10 @@ spec:
                     description: How long it must have been idle, such as 30m.
                     type: string
                     maxLength: 80
-                    pattern: '^([0-9]{1,9}([.][0-9]{1,9})?[dhms]){1,4}$'
                     x-kubernetes-validations:
-                    - rule: "self.matches('[1-9]')"
+                    - rule: "self.matches('^{{ $duration }}$')"
+                      message: {{ $noDuration }}
+                    - rule: "!self.matches('^[0.dhms]+$')"
                       message: after zero seconds every slice would be idle. Give a longer time
                   action:
                     description: Whether its pod is only warned, or is then suspended or evicted.
@@ -180,9 +188,10 @@ spec:
                       room. The default is 5m.
                     type: string
                     maxLength: 80
-                    pattern: '^([0-9]{1,9}([.][0-9]{1,9})?[dhms]){1,4}$'
                     x-kubernetes-validations:
-                    - rule: "self.matches('[1-9]')"
+                    - rule: "self.matches('^{{ $duration }}$')"
+                      message: {{ $noDuration }}
+                    - rule: "!self.matches('^[0.dhms]+$')"
                       message: with turns of zero seconds no slice would run. Give a longer time
                 x-kubernetes-validations:
                 - rule: "self.action == 'suspend' || !(has(self.oversubscription) || has(self.turn))"
@@ -202,9 +211,10 @@ spec:
                       How long a suspended borrower may wait for its room before it is evicted. The default is 1h.
                     type: string
                     maxLength: 80
-                    pattern: '^([0-9]{1,9}([.][0-9]{1,9})?[dhms]){1,4}$'
                     x-kubernetes-validations:
-                    - rule: "self.matches('[1-9]')"
+                    - rule: "self.matches('^{{ $duration }}$')"
+                      message: {{ $noDuration }}
+                    - rule: "!self.matches('^[0.dhms]+$')"
                       message: a borrower would be evicted at once. Give a longer time, or set action to evict
           status:
             type: object
