@@ -15,6 +15,7 @@ from gpuslice.cli.replays import (
     progress_bar,
     read_policies,
 )
+from gpuslice.commands.diagnosis.words import pluralize
 from gpuslice.scheduling.placement.policies import DEFAULT_POLICY, POLICIES
 
 if TYPE_CHECKING:
@@ -156,7 +157,7 @@ def _report(
 def _print_table(report: dict[str, Any], adjective: str) -> None:
     typer.echo(
         f"{report['pods']:,}{adjective} pods asked for {report['load_percent']:.0f}% "
-        f"of {report['gpus']:,} GPUs on {report['nodes']:,} nodes."
+        f"of {pluralize(report['gpus'], 'GPU')} on {pluralize(report['nodes'], 'node')}."
     )
     print_table(
         ("Allocated", "At 100% load", "First drop at", "Placed", "Dropped"),

@@ -18,6 +18,7 @@ from gpuslice.cli.replays import (
     progress_bar,
     read_policies,
 )
+from gpuslice.commands.diagnosis.words import pluralize
 from gpuslice.scheduling.config import DEFAULT_ORDERING, HALF_LIFE, ORDERINGS, SMALL_JOB_GPUS
 
 if TYPE_CHECKING:
@@ -164,7 +165,8 @@ def simulate_queue(
         typer.echo(json.dumps(report | ({"teams": by_team} if by_team else {}), indent=2))
     else:
         adjective = "" if jobs else " synthetic"
-        typer.echo(f"{len(trace):,}{adjective} jobs ran on {nodes:,} nodes of {gpus_per_node} GPUs.")
+        cluster = f"{pluralize(nodes, 'node')} of {pluralize(gpus_per_node, 'GPU')}"
+        typer.echo(f"{len(trace):,}{adjective} jobs ran on {cluster}.")
         print_table(
             (
                 "Mean wait",

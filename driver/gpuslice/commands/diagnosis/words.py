@@ -7,7 +7,7 @@ _UNITS = (("d", 86_400), ("h", 3600), ("m", 60))
 
 
 def pluralize(number: int, noun: str) -> str:
-    return f"{number} {noun}{'s' * (number != 1)}"
+    return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
 def join_names(names: Collection[str]) -> str:
