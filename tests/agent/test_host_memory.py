@@ -69,6 +69,15 @@ def test_an_image_must_fit_under_every_limit_once_the_page_cache_is_dropped(host
     assert host.obstacle(5 * GIB - POD_MARGIN + 1) == obstacle
 
 
+def test_the_cgroups_of_ended_processes_are_forgotten_and_a_failed_look_is_repeated(host):
+    memory, listed = HostMemory(proc=host.proc), host.top / POD / "main/cgroup.procs"
+    host.write(listed, "")
+    assert memory.shortage({SIBLING: GIB, OURS: GIB}, {}, 0).obstacle == Obstacle.POD_MEMORY
+    host.write(listed, f"{OURS.pid}\n")
+    assert memory.shortage({OURS: GIB}, {}, 0) is None
+    assert OURS in memory._known and SIBLING not in memory._known
+
+
 def test_an_image_in_flight_counts_only_under_the_limits_that_it_shares(host):
     host.limit(f"{POD}/main", 4 * GIB, used=0)
     assert host.obstacle(3 * GIB, in_flight=3 * GIB) is None

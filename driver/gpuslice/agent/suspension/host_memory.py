@@ -1,13 +1,12 @@
 """Reads how much more host memory a process may have. The driver puts its image there, or it is killed."""
 
-import functools
 import os
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
-from gpuslice.agent.processes import Process
+from gpuslice.agent.processes import Process, identify
 from gpuslice.agent.suspension.obstacles import Refusal
 from gpuslice.api.quantity import MIB
 from gpuslice.api.suspension import Obstacle
@@ -30,7 +29,8 @@ class HostMemory:
     def __init__(self, simulated: int | None = None, proc: Path = Path("/proc")) -> None:
         self._simulated = simulated
         self._proc = proc
-        self._cgroups = functools.lru_cache(4096)(self._find_cgroups)
+        self._agent = identify(os.getpid()) or Process(os.getpid(), 0)
+        self._known: dict[Process, tuple[Path, ...]] = {}
 
     def shortage(
         self, images: Mapping[Process, int], in_flight: Mapping[Process, int], stored: int
@@ -43,7 +43,7 @@ class HostMemory:
             return None
         both = {**in_flight, **images}
         cgroups = {process: self._cgroups(process) for process in both}
-        agents = self._cgroups(Process(os.getpid(), 0)) or ()
+        agents = self._cgroups(self._agent) or ()
         for process in images:
             if (own := cgroups[process]) is None and process.alive:
                 return Refusal(
@@ -68,13 +68,19 @@ class HostMemory:
 
     def own_room(self) -> int:
         """Returns how much more the limits that the agent is under allow it and its children. It blocks."""
-        cgroups = self._cgroups(Process(os.getpid(), 0)) if self._simulated is None else None
+        cgroups = self._cgroups(self._agent) if self._simulated is None else None
         return min(map(_room_in, cgroups or ()), default=_NO_LIMIT)
 
     def available(self, stored: int) -> int:
         if self._simulated is not None:
             return self._simulated - stored
         return _figures(self._proc / "meminfo")["MemAvailable"] * 1024
+
+    def _cgroups(self, process: Process) -> tuple[Path, ...] | None:
+        """Remembers what it finds while the process lives. It replaces the dict, which other threads read."""
+        if (found := self._known.get(process)) is None and (found := self._find_cgroups(process)) is not None:
+            self._known = {each: own for each, own in self._known.items() if each.alive} | {process: found}
+        return found
 
     def _find_cgroups(self, process: Process) -> tuple[Path, ...] | None:
         """Returns a process's memory cgroup and those above it, or None if they are out of our sight.
