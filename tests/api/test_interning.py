@@ -6,6 +6,7 @@ import tracemalloc
 import msgspec
 import pytest
 
+from gpuslice.api import interning
 from gpuslice.api.core import Pod
 from gpuslice.api.decode import convert, decode
 from gpuslice.api.resource import ResourceClaim, ResourceSlice
@@ -72,3 +73,16 @@ def test_objects_that_all_differ_leave_a_bounded_table_behind(size, count):
     finally:
         tracemalloc.stop()
     assert peak < 24 << 20
+
+
+def test_a_limited_table_keeps_little_of_objects_that_have_gone():
+    interning.limit_table(64 << 10)
+    tracemalloc.start()
+    try:
+        for number in range(1000):
+            decoded(replica("pod", annotations={"note": f"{number:1000}"}), Pod)
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+        interning.limit_table(interning._MAX_TABLE_BYTES)
+    assert peak < 256 << 10

@@ -59,6 +59,8 @@ _FIELDS: dict[type[Struct], _Fields] = {
 class _Table:
     """Remembers recent parts by their JSON. When full it starts again, which costs one more copy of each."""
 
+    most_bytes = _MAX_TABLE_BYTES
+
     def __init__(self) -> None:
         self._parts: dict[object, Any] = {}
         self._size = 0
@@ -79,7 +81,7 @@ class _Table:
         if known is not None:
             return known
         if size <= _MAX_PART_BYTES:
-            if self._size > _MAX_TABLE_BYTES:
+            if self._size > self.most_bytes:
                 self._parts.clear()
                 self._size = 0
             self._parts[key] = part
@@ -88,6 +90,11 @@ class _Table:
 
 
 _intern = _Table().intern
+
+
+def limit_table(most_bytes: int) -> None:
+    """Shrinks the table for a process with few objects, where it would fill with parts of those that went."""
+    _Table.most_bytes = most_bytes
 
 
 def intern_parts(item: Object) -> None:

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import IO
 
 from gpuslice.agent import handover
+from gpuslice.api import interning
 from gpuslice.api.errors import GpusliceError
 from gpuslice.api.names import DRIVER
 from gpuslice.kube.client import Client, connect
@@ -59,6 +60,7 @@ async def run(settings: Settings) -> None:
     """
     # Each prepared claim has a watch, and asyncio would give each 256 KiB. This holds a TLS record.
     sslproto.SSLProtocol.max_size = 17 << 10
+    interning.limit_table(64 << 10)
     registration = Registration(settings.registration_socket, settings.endpoint)
     async with AsyncExitStack() as stack:
         lock = stack.enter_context(_open_lock(settings.directory))
