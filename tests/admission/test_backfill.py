@@ -101,6 +101,32 @@ def test_a_run_time_is_learnt_for_the_whole_gang_though_its_members_end_one_by_o
     assert world.predictor.estimate(whole).likely == pytest.approx(50_000, rel=0.1)
 
 
+@pytest.mark.parametrize("ordering", ["balanced", "backfill", "multi-queue"])
+@pytest.mark.parametrize("others", [3, 4, 12])
+def test_a_large_workload_is_not_starved_however_many_waiting_queues_go_before_its_own(ordering, others):
+    names = [f"team{number}" for number in range(others)]
+    machines = machine("a", 4), machine("b", 1, "L4")
+    world = World(machines, *map(queue, ["busy", "holder", *names]), ordering=ordering)
+    world.submit("holder-0", model="L4", **lasting(10**6))
+    for number in range(4):
+        world.wait(100)
+        world.submit(f"busy-{number}", model="A100", **lasting(400))
+    for name in names[:4]:
+        world.submit(f"{name}-older", model="L4")
+    world.wait(1)
+    world.submit("busy-large", 4, model="A100")
+    world.wait(1)
+    for name in names[4:]:
+        world.submit(f"{name}-later", model="L4")
+    for number in range(4, 24):
+        world.wait(97)
+        world.submit(f"busy-{number}", model="A100", **lasting(400))
+        world.end(min(world.running() - {"holder-0"}, key=lambda name: int(name.split("-")[1])))
+        if "busy-large" in world.running():
+            break
+    assert world.running() == {"holder-0", "busy-large"}
+
+
 def test_small_workloads_do_not_starve_a_large_one_by_taking_room_as_it_is_vacated():
     world = World([machine("a", 2)], queue("red", guarantee=2), ordering=DEFAULT_ORDERING)
     world.fill("red", 2)

@@ -9,12 +9,15 @@ from gpuslice.scheduling.prediction.run_times import RunTimes
 from gpuslice.scheduling.queue.lending import Lending, OverrunPenalties, may_never_start, owner_of
 from gpuslice.scheduling.queue.ordering import OrderingPolicy
 from gpuslice.scheduling.queue.pending import Batches, QueueEntry
+from gpuslice.scheduling.queue.turns import passes_for_good
 from gpuslice.scheduling.reasons import Code
 from gpuslice.scheduling.workload import Workload
 
 SortKey = tuple[float, float, tuple[float, int], QueueEntry]
+Lane = tuple[str, int]
 
-# Finding a reservation is costly, and every later attempt pays for it.
+# Finding a reservation is costly, and every later attempt pays for it. So many lanes may reserve by their
+# order, and as many more by their wait. Or else a queue whose small workloads keep it last never would.
 _MAX_LANES = 4
 _MAX_IN_A_QUEUE = 3
 _AFTER_ALL_PRIORITIES = 2**33
@@ -43,8 +46,12 @@ class BackfillCycle:
         penalties: OverrunPenalties,
         run_times: RunTimes,
         urgent: Container[str] = (),
+        extra_lanes: Container[Lane] = (),
     ) -> None:
-        """The lanes of the `urgent` workloads go before the other lanes of their queues."""
+        """The lanes of the `urgent` workloads go before the other lanes of their queues.
+
+        The `extra_lanes` may reserve however many have done so before them.
+        """
         self.rooms: dict[Reservation, set[Reservation]] = {}
         """Each reservation of room, with the earlier ones whose room it may share."""
         self.quotas: dict[str, Reservation] = {}
@@ -52,7 +59,9 @@ class BackfillCycle:
         self._now, self._run_times, self._urgent = now, run_times, urgent
         self._ends_in_time = Lending(now, penalties, run_times).allows
         self._unreserved: set[Hashable] = set()  # The hashes for which no room is ever expected to be free.
-        self._last_in_lane: dict[tuple[str, int], Reservation] = {}
+        self._last_in_lane: dict[Lane, Reservation] = {}
+        self._extra_lanes = extra_lanes
+        self._beyond_limit: dict[Lane, float] = {}  # When the oldest workload that lacks room was created.
         self._nested: list[Workload] = []
         self._blocked_by: dict[Hashable, list[frozenset[Reservation]]] = {}  # What each hash could not avoid.
         self._failed: set[Hashable] = set()  # The hashes that could not start whatever was reserved.
@@ -98,8 +107,9 @@ class BackfillCycle:
         workload = entry.workload
         if workload.elastic:
             return ()
-        if (last := self._last_in_lane.get((workload.queue, self._policy.lane(workload)))) is None:
-            allowed = len(self._last_in_lane) < _MAX_LANES
+        lane = workload.queue, self._policy.lane(workload)
+        if (last := self._last_in_lane.get(lane)) is None:
+            allowed = len(self._last_in_lane) < _MAX_LANES or lane in self._extra_lanes
         else:
             allowed = (
                 (self._policy.is_overdue(workload) or may_never_start(owner_of(last), self._now))
@@ -146,9 +156,15 @@ class BackfillCycle:
             self._blocked_by.setdefault(workload.hash, []).append(frozenset(left_whole))
         else:
             self._failed.add(workload.hash)
+        lane = workload.queue, policy.lane(workload)
+        is_beyond = lane in self._extra_lanes or (
+            lane not in self._last_in_lane and len(self._last_in_lane) >= _MAX_LANES
+        )
+        if is_beyond and code in _LACKS_ROOM and not (workload.elastic or workload.hash in self._unreserved):
+            self._beyond_limit[lane] = min(self._beyond_limit.get(lane, math.inf), workload.created)
         if reservation:
             self.rooms[reservation] = set(self.rooms).difference(left_whole)
-            if (lane := (workload.queue, policy.lane(workload))) in self._last_in_lane:
+            if lane in self._last_in_lane:
                 self._nested.append(workload)
             self._last_in_lane[lane] = reservation
         if workload.elastic:  # It holds up no one, whatever the policy.
@@ -160,6 +176,10 @@ class BackfillCycle:
         if code is Code.NO_QUOTA and workload.queue not in self.quotas and policy.may_reserve_quota(workload):
             self._reserve_quota(workload, self._run_times.first_end(workload.queue))
         self._drop_batch()
+
+    def next_extra_lanes(self) -> list[Lane]:
+        """Returns the lanes that have waited longest, of those that the limit on reservations has reached."""
+        return heapq.nsmallest(_MAX_LANES, self._beyond_limit, key=self._beyond_limit.__getitem__)
 
     def first_in_line(self, is_hopeless: Callable[[Hashable], bool]) -> list[Workload]:
         """Returns the oldest workload of each queue's highest priority, among those that could ever start.
@@ -188,12 +208,14 @@ class BackfillCycle:
         if len(lanes) == 1:
             (lane,) = lanes
         else:
+            firsts = [each[0][0][3].workload for each in lanes.values()]
 
-            def turn(lane: int) -> tuple[float, bool, float, int]:
+            def turn(lane: int) -> tuple[float, bool, bool, float, int]:
                 priority, *_, entry = lanes[lane][0][0]
                 return (
                     priority,
                     entry.workload.key not in self._urgent,
+                    any(passes_for_good(entry.workload, each) for each in firsts),
                     -self._policy.pressure(queue, lane),
                     lane,
                 )

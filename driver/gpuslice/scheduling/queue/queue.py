@@ -24,13 +24,13 @@ from gpuslice.scheduling.decision import (
 from gpuslice.scheduling.prediction.predictor import Predictor
 from gpuslice.scheduling.prediction.run_times import RunTimes
 from gpuslice.scheduling.preemption.plan import Plan
-from gpuslice.scheduling.queue.backfill import BackfillCycle
+from gpuslice.scheduling.queue.backfill import BackfillCycle, Lane
 from gpuslice.scheduling.queue.estimates import Position, estimate_positions
 from gpuslice.scheduling.queue.lending import OverrunPenalties
 from gpuslice.scheduling.queue.ordering import ordering_policy
 from gpuslice.scheduling.queue.pending import Batches, QueueEntry
 from gpuslice.scheduling.queue.places import KeptPlaces
-from gpuslice.scheduling.queue.turns import Turns, is_evictable
+from gpuslice.scheduling.queue.turns import Turns, passes_for_good
 from gpuslice.scheduling.queue.unschedulable import Unschedulable
 from gpuslice.scheduling.reasons import ClusterEvent, Reason, Status
 from gpuslice.scheduling.workload import Bypass, Workload, equivalence_hash
@@ -73,6 +73,7 @@ class Queue:
         self._to_ask: list[tuple[str, frozenset[str]]] = []
         self._passed_by = frozenset[str]()  # If the workload just popped is only asked about.
         self._is_in_order = False
+        self._extra_lanes: list[Lane] = []
         self._cycle = self._new_cycle()
         self._entry: QueueEntry | None = None
         self._last_reservations: list[Reservation] = []  # Of the last cycle that came to its end.
@@ -181,6 +182,7 @@ class Queue:
             self._entry = entry
             return entry.workload
         self._last_reservations, self._failures = self._still_pending(self._cycle.rooms), 0
+        self._extra_lanes = self._cycle.next_extra_lanes()
         self._follow_turns()
         self.has_completed_a_cycle = True
         self.due |= self.unschedulable.end_cycle()
@@ -299,7 +301,9 @@ class Queue:
         for workload in urgent:
             self.mark_overdue(workload)
         keys = {each.key for each in urgent}
-        return BackfillCycle(self._began, self._batches, self._policy, self.penalties, self._run_times, keys)
+        return BackfillCycle(
+            self._began, self._batches, self._policy, self.penalties, self._run_times, keys, self._extra_lanes
+        )
 
     def _protect_from(self, later: Workload) -> None:
         """Stops work that could not be evicted from going ahead of a job that is first and has reserved."""
@@ -309,8 +313,7 @@ class Queue:
                 and first.key in self.turns
                 and first.features.restartable
                 and first.queue == later.queue
-                and first.created < later.created
-                and not (is_evictable(later, first) and first.may_preempt)
+                and passes_for_good(later, first)
             ):
                 self.mark_overdue(first)
 

@@ -35,6 +35,11 @@ def is_evictable(later: Workload, first: Workload) -> bool:
     return later.features.restartable and later.priority <= first.priority
 
 
+def passes_for_good(later: Workload, first: Workload) -> bool:
+    """Returns whether a workload came after the first, and could not be evicted for it if it went ahead."""
+    return first.created < later.created and not (is_evictable(later, first) and first.may_preempt)
+
+
 @dataclass(slots=True)
 class _Turn:
     workload: Workload
