@@ -165,11 +165,7 @@ class Users:
         namespace = self._namespaces[job.team]
         self._dismissing((job.name, *job.pod_names), time.monotonic())
         if job.owner:
-            # Kubelet keeps to the grace period of a pod's first deletion, so that must not be its owner's.
-            orphan, query = {"propagationPolicy": "Orphan"}, {"labelSelector": f"{JOB_LABEL}={job.name}"}
-            for resource in (job.owner, REPLICA_SETS, BUDGETS):
-                await self._api.insist("DELETE", path(resource, namespace), orphan, query=query)
-            await self._api.insist("DELETE", path(PODS, namespace), _QUICKLY, query=query)
+            await self._delete_with_pods(namespace, job.name, job.owner, REPLICA_SETS, BUDGETS)
             self._deleted.add(job.name)
         else:
             options = {"gracePeriodSeconds": 0} if job.fate is Fate.FORCED else None
@@ -180,12 +176,13 @@ class Users:
         await until(lambda: all(map(_has_left, self._pods_of(job))), self._patience + 1)
 
     async def sweep(self) -> NoReturn:
-        """Deletes the pods that a Deployment or a Job made just as it was deleted."""
+        """Deletes the pods, and the ReplicaSet, that a Deployment or a Job made just as it was deleted."""
         while True:
             await asyncio.sleep(1)
-            for name in [name for owner in self._deleted for name in self._owned[owner]]:
-                if (pod := self._pods[name]) and "deletionTimestamp" not in pod["metadata"]:
-                    await self._delete(path(PODS, pod["metadata"]["namespace"], name), _QUICKLY)
+            for owner in list(self._deleted):
+                pods = filter(None, map(self._pods.get, self._owned[owner]))
+                if late := [pod["metadata"] for pod in pods if "deletionTimestamp" not in pod["metadata"]]:
+                    await self._delete_with_pods(late[0]["namespace"], owner, REPLICA_SETS)
 
     async def clear_up(self) -> None:
         """Waits for the last pods to go, and forces out those that kubelet never will end."""
@@ -236,6 +233,13 @@ class Users:
 
     async def _create(self, resource: str, namespace: str, manifest: dict) -> None:
         await self._api.insist("POST", path(resource, namespace), manifest, accept=_THERE)
+
+    async def _delete_with_pods(self, namespace: str, name: str, *resources: str) -> None:
+        # Kubelet keeps to the grace period of a pod's first deletion, so that must not be its owner's.
+        orphan, query = {"propagationPolicy": "Orphan"}, {"labelSelector": f"{JOB_LABEL}={name}"}
+        for resource in resources:
+            await self._api.insist("DELETE", path(resource, namespace), orphan, query=query)
+        await self._api.insist("DELETE", path(PODS, namespace), _QUICKLY, query=query)
 
     async def _delete(self, where: str, options: dict | None = None) -> None:
         await self._api.insist("DELETE", where, options, accept=_NOT_THERE)
