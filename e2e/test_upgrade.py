@@ -44,6 +44,9 @@ def test_helm_upgrade_under_load_loses_nothing(cluster, tenant, nodes):
     def churn():
         """A pod on each node starts, and ends. True if the old pods had gone before."""
         replaced = old.isdisjoint(our_pods(cluster))
+        # Kubernetes keeps one timer for minReadySeconds, so a surge of several can stall until a change.
+        again = ("daemonset/gpuslice-node", f"looked-at={next(numbers)}", "--overwrite")
+        cluster.kubectl("annotate", *again, "--namespace", chart.NAMESPACE)
         pods = [manifests.pod(f"pod-{next(numbers)}", ["small"], ["sleep", "infinity"]) for _ in nodes.names]
         for pod, name in zip(pods, nodes.names, strict=True):
             pod["spec"]["nodeSelector"] = {"kubernetes.io/hostname": name}
@@ -53,7 +56,10 @@ def test_helm_upgrade_under_load_loses_nothing(cluster, tenant, nodes):
         tenant.kubectl("delete", "pods", *names, "--wait=false")
         return replaced
 
-    wait_for(churn, "every pod of the chart to be replaced", timeout=240, pause=0)
+    try:
+        wait_for(churn, "every pod of the chart to be replaced", timeout=240, pause=0)
+    finally:  # pytest shows it if the test failed.
+        print(cluster.kubectl("get", "daemonsets,pods,events", "--namespace", chart.NAMESPACE, "-owide"))
     chart.wait_until_serving(cluster, nodes.names)
     wait_for(lambda: len(tenant.get("resourceclaims")) == 1, "the claims of the pods that have ended to go")
 

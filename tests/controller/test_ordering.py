@@ -156,10 +156,14 @@ def test_a_job_that_looked_short_is_evicted_for_the_large_one_that_it_passed(pla
         tenant.bound(liar := submit("liar", 1, "1m"))
         clock.passed = 10 * HOUR
         tenant.finish(old)
+        tenant.until(lambda: len(tenant.get("resourceclaims")) == 2, "the old Job's claim to go")
+        # A check just before that end would have put off the next by 3% of the wait, or 18 minutes.
+        clock.passed += HOUR / 3
+        tenant.apply(gated("meanwhile", 4))  # The controller's timers do not follow the test's clock.
         tenant.until(has_a_deadline, "its turn to come")
 
-        clock.passed = 11 * HOUR
-        tenant.apply(gated("later", 4))  # The controller's timers do not follow the test's clock.
+        clock.passed = 11.5 * HOUR
+        tenant.apply(gated("later", 4))
 
         tenant.bound(large)
         events = plane.get("events", "-n", tenant.namespace, "--field-selector=reason=BackfillOverrun")
