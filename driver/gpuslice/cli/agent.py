@@ -81,7 +81,7 @@ def agent(
     from gpuslice.agent.standalone import Settings
     from gpuslice.agent.suspension import checkpointer, suspender
     from gpuslice.api.quantity import whole
-    from gpuslice.cli.daemon import run_daemon
+    from gpuslice.cli.daemon import collecting_garbage, run_daemon
     from gpuslice.sharing.policies import changes_named, policy_named
     from gpuslice.sharing.policy import settings_in_ms
 
@@ -95,18 +95,15 @@ def agent(
         patience=checkpoint_patience,
         simulated_host_memory=None if mock is None else whole(mock_host_memory),
     )
-    run_daemon(
-        serve(
-            state_dir,
-            lambda now: make_policy(settings, now),
-            driver_root=root,
-            admits=Settings(variables, oversubscription, turn_seconds) if standalone else None,
-            suspension=suspension,
-            take_over=take_over,
-        ),
-        log_format,
-        log_level,
+    work = serve(
+        state_dir,
+        lambda now: make_policy(settings, now),
+        driver_root=root,
+        admits=Settings(variables, oversubscription, turn_seconds) if standalone else None,
+        suspension=suspension,
+        take_over=take_over,
     )
+    run_daemon(collecting_garbage(work), log_format, log_level)
 
 
 def _start_mock(spec: str, state: Path, seed: str) -> dict[str, str]:

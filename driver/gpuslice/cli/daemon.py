@@ -1,6 +1,7 @@
 """Runs a long-lived command, which logs to standard error and stops cleanly on SIGTERM or Ctrl-C."""
 
 import asyncio
+import gc
 import logging
 import signal
 from collections.abc import Coroutine
@@ -12,6 +13,8 @@ from gpuslice.cli import logs
 from gpuslice.cli.daemon_options import Format, Level
 
 log = logging.getLogger(__name__)
+
+_COLLECT_SECONDS = 45
 
 
 def run_daemon(
@@ -30,6 +33,22 @@ def run_daemon(
         # The fatal error must be JSON too, or a log collector would drop the line that matters most.
         log.error("stopped: %s", error, exc_info=not isinstance(error, GpusliceError))
         raise SystemExit(2 if isinstance(error, BadInput) else 1) from None
+
+
+async def collecting_garbage(work: Coroutine[Any, Any, None], seconds: float = _COLLECT_SECONDS) -> None:
+    """Runs a small daemon's `work`, and frees its reference cycles every so many seconds.
+
+    Python times a full collection by the growth in objects, so a steady process would keep them for hours.
+    """
+
+    def collect() -> None:
+        gc.collect()
+        loop.call_later(seconds, collect)
+
+    gc.freeze()  # What the imports made never goes, and without it a collection is short.
+    loop = asyncio.get_running_loop()
+    loop.call_later(seconds, collect)
+    await work
 
 
 def _run(work: Coroutine[Any, Any, None]) -> None:

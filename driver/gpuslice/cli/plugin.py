@@ -78,7 +78,7 @@ def plugin(
 ) -> None:
     """Run the node plugin, which offers this node's GPUs to Kubernetes and prepares claims for kubelet."""
     from gpuslice.agent.control import Violation
-    from gpuslice.cli.daemon import run_daemon
+    from gpuslice.cli.daemon import collecting_garbage, run_daemon
     from gpuslice.cli.options import seconds
     from gpuslice.metrics.endpoint import Address
     from gpuslice.plugin.health.monitor import HealthSettings
@@ -112,4 +112,4 @@ def plugin(
         namespace=namespace,
         alive_file=alive_file,
     )
-    run_daemon(run(settings), log_format, log_level)
+    run_daemon(collecting_garbage(run(settings)), log_format, log_level)
